@@ -1,0 +1,1 @@
+"""Ordinary LightningModules and LightningDataModules. None of them knows of the tuner."""
