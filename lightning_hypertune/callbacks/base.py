@@ -1,0 +1,146 @@
+"""What tuning and replay share: putting knobs on a model, recording them, and taking them off."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from ..errors import refuse
+from ..knobs.harness import Harness
+from ..knobs.knob import Knob
+from ..knobs.panel import Panel
+from ..report.schedule import Schedule
+from . import internals
+from .side_passes import SidePasses
+from .training_data import WorkerLink
+
+
+def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
+    """What no knob can be set under."""
+    problems = []
+    strategy = trainer.strategy
+    supported = internals.is_a(strategy, "SingleDeviceStrategy") or internals.is_a(strategy, "DDPStrategy")
+    launched_as_copy = internals.is_a(strategy.launcher, "_MultiProcessingLauncher")
+    if not supported or launched_as_copy or any(word in type(strategy).__name__ for word in ("DeepSpeed", "XLA")):
+        name = "ddp_spawn, ddp_fork or ddp_notebook" if launched_as_copy else type(strategy).__name__
+        problems.append(f"the strategy ({name}) is not supported; use one device or strategy='ddp'")
+    if "dataloader_iter" in internals.parameters_of(module, "training_step"):
+        problems.append("training_step takes dataloader_iter, so a batch cannot be run twice; take `batch`")
+    if sum(isinstance(callback, KnobCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        problems.append("the Trainer has two callbacks that set knobs; keep one STNCallback or ScheduleReplay")
+    return problems
+
+
+class KnobCallback(Callback):
+    """Subclasses choose the knobs in `_begin`, and move them in `_before_step`.
+
+    Attributes:
+        schedule: The values of the knobs at each optimizer step.
+    """
+
+    def __init__(self, own_knobs: Sequence[Knob]) -> None:
+        self.schedule = Schedule()
+        self._own_knobs = list(own_knobs)
+        self._cleanup = ExitStack()
+        self._panel: Panel | None = None
+        self._link: WorkerLink | None = None
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The latest value of each knob. Empty before a fit."""
+        return {name: column[-1] for name, column in self.schedule.columns.items()}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._release()
+        refuse(f"{type(self).__name__} cannot start", trainer_problems(trainer, pl_module))
+        self._prepare_data(trainer)
+        if in_dataset := [knob for knob in self._own_knobs if knob.in_dataset]:
+            self._link = WorkerLink(in_dataset)
+            self._cleanup.enter_context(internals.training_loader_changed(trainer, self._link.connect))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(trainer.optimizers) != 1:
+            problem = f"the module has {len(trainer.optimizers)} optimizers; use one, with parameter groups"
+            refuse(f"{type(self).__name__} cannot start", [problem])
+        announce = trainer.strategy.on_train_batch_start
+
+        # The strategy's hook runs after the module's, which may prepare what training_step needs.
+        def on_batch(batch: Any, batch_idx: int) -> None:
+            announce(batch, batch_idx)
+            # Lazy layers get their weights from the first real step, with that step's random state.
+            if self._panel is None and not (batch_idx == 0 and _awaits_weights(trainer)):
+                self._panel = self._begin(trainer, batch, batch_idx)
+                self._record(trainer)
+            if self._panel is not None:
+                self._before_step(trainer, self._panel, batch, batch_idx)
+
+        self._cleanup.enter_context(internals.overridden(trainer.strategy, on_train_batch_start=on_batch))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._panel is not None:
+            self._record(trainer)
+            self._finish(trainer, self._panel)
+        self._release()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._panel is not None:
+            self.schedule.append(trainer.global_step, self._panel.values)
+        self._release()
+
+    def _prepare_data(self, trainer: Trainer) -> None:
+        """Runs before Lightning asks for the training loader."""
+
+    def _begin(self, trainer: Trainer, batch: Any, batch_idx: int) -> Panel:
+        raise NotImplementedError
+
+    def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
+        raise NotImplementedError
+
+    def _finish(self, trainer: Trainer, panel: Panel) -> None:
+        """Runs after the last step of a fit that ended well."""
+
+    def _release(self) -> None:
+        self._panel = None
+        self._cleanup.close()
+
+    def _side_passes(self, trainer: Trainer) -> SidePasses:
+        module, device = trainer.lightning_module, trainer.strategy.root_device
+        return SidePasses(trainer, Harness(module, trainer.optimizers[0], device, self._cleanup))
+
+    def _harness_real_steps(self, trainer: Trainer, harness: Harness) -> None:
+        """Wrap the strategy's methods, so that the module stays as it can be copied, pickled and compiled."""
+        real_step, real_backward = trainer.strategy.training_step, trainer.strategy.backward
+
+        def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            with harness.forward():
+                return real_step(harness.augmented(batch), *args, **kwargs)
+
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            with harness.calls.active():
+                return real_backward(harness.penalised(loss, 1 / trainer.accumulate_grad_batches), *args, **kwargs)
+
+        self._cleanup.enter_context(
+            internals.overridden(trainer.strategy, training_step=training_step, backward=backward)
+        )
+
+    def _record(self, trainer: Trainer) -> None:
+        assert self._panel is not None
+        values: Mapping[str, float] = self._panel.values
+        self.schedule.append(trainer.global_step, values)
+        if self._link is not None:
+            self._link.send()
+        for logger in trainer.loggers:
+            metrics = {f"hypertune/{name}": value for name, value in values.items()}
+            logger.log_metrics(metrics, step=internals.logger_step(trainer))
+
+
+def _awaits_weights(trainer: Trainer) -> bool:
+    return any(nn.parameter.is_lazy(p) for p in trainer.lightning_module.state_dict(keep_vars=True).values())

@@ -1,0 +1,135 @@
+"""Every use of Lightning's private API, for `lightning.pytorch` and `pytorch_lightning` alike."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import CombinedLoader
+
+from .batches import twin_of
+
+_MISSING = object()
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """`isinstance` by name, since each of the two Lightning packages has its own classes."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+@contextmanager
+def overridden(target: object, **attributes: Any) -> Iterator[None]:
+    """Shadow attributes and methods of one object."""
+    entries = vars(target)
+    before = {name: entries.get(name, _MISSING) for name in attributes}
+    entries.update(attributes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _MISSING:
+                entries.pop(name, None)
+            else:
+                entries[name] = value
+
+
+def defines(module: LightningModule, hook: str) -> bool:
+    method = inspect.unwrap(getattr(module, hook))
+    return getattr(method, "__module__", "").partition(".")[2] not in ("core.module", "pytorch.core.module")
+
+
+def parameters_of(module: LightningModule, hook: str) -> list[str]:
+    """The names of the arguments that a step takes by position."""
+    parameters = inspect.signature(getattr(module, hook)).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    open_ended = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return [*names, "batch", "batch_idx"][: max(2, len(names))] if open_ended else names
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step that `self.log` values are recorded against."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """The user's validation loaders. Lightning sets them up only when it first validates."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    loaders = loop._combined_loader
+    if loaders is None:
+        if not loop._data_source.is_defined():
+            return []
+        loaders = loop._data_source.dataloader()  # type: ignore[assignment]
+        if not is_a(loaders, "CombinedLoader"):
+            return [] if loaders is None else CombinedLoader(loaders, "sequential").flattened
+    assert loaders is not None
+    # In its other modes a CombinedLoader joins one batch of each loader into one.
+    return loaders.flattened if loaders._mode == "sequential" else [_Joined(loaders)]
+
+
+class _Joined:
+    def __init__(self, loaders: Any) -> None:
+        self._loaders = loaders
+
+    def __iter__(self) -> Iterator[Any]:
+        twin = CombinedLoader(self._loaders.iterables, self._loaders._mode)
+        twin.flattened = [twin_of(loader) for loader in twin.flattened]
+        return (batch for batch, _, _ in twin)
+
+
+@contextmanager
+def training_loader_changed(trainer: Trainer, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass the training loader through `change` each time that Lightning asks for it."""
+    source = trainer.fit_loop._data_source
+    load = source.dataloader
+    with overridden(source, dataloader=lambda: change(load())):
+        yield
+
+
+@contextmanager
+def validating(trainer: Trainer) -> Iterator[None]:
+    stage = trainer.state.stage
+    trainer.validating = True
+    try:
+        yield
+    finally:
+        trainer.state.stage = stage
+
+
+def to_device(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
+    """Take a loaded batch through the precision plugin and the user's transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+@contextmanager
+def silenced(trainer: Trainer, log: Callable[..., None]) -> Iterator[None]:
+    """Send `self.log` to `log`, and let nothing reach the loggers, the terminal or `should_stop`."""
+    loggers = [DummyLogger() for _ in trainer.loggers]
+    with (
+        overridden(trainer.lightning_module, log=log, print=lambda *args, **kwargs: None),
+        overridden(trainer, _loggers=loggers, should_stop=trainer.should_stop),
+    ):
+        yield
+
+
+@contextmanager
+def optimizers_disarmed(trainer: Trainer, step: Callable[..., None]) -> Iterator[None]:
+    """Keep a `training_step` that optimizes by hand from changing its optimizer or schedulers."""
+
+    def nothing(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    with ExitStack() as stack:
+        for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+            stack.enter_context(overridden(optimizer, step=step, zero_grad=nothing))
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                stack.callback(group.update, dict(group))
+        for config in trainer.lr_scheduler_configs:
+            stack.enter_context(overridden(config.scheduler, step=nothing))
+        hooks = ("clip_gradients", "toggle_optimizer", "untoggle_optimizer")
+        stack.enter_context(overridden(trainer.lightning_module, **dict.fromkeys(hooks, nothing)))
+        yield

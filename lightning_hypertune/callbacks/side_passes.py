@@ -1,0 +1,177 @@
+"""Extra forward and backward passes through the user's own steps, which leave no trace in the run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..knobs.harness import Harness
+from . import internals
+from .sandbox import Sandbox, borrowed_randomness, reseed
+from .validation_loss import RETURNED, LossSource, StepResult
+
+StandIns = Mapping[int, Tensor]
+
+
+class _OptimizerReached(BaseException):
+    """Ends a manual `training_step` where it would change the weights."""
+
+
+def _is_hidden_state(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and all(_is_hidden_state(item) for item in value)
+    return isinstance(value, Tensor) and value.dim() > 1
+
+
+class SidePasses:
+    """Runs steps on stand-in weights, which are given by the `id` of the parameters they replace."""
+
+    def __init__(self, trainer: Trainer, harness: Harness) -> None:
+        self.trainer = trainer
+        self.module = trainer.lightning_module
+        self.harness = harness
+        self.sandbox = Sandbox()
+        self.device = trainer.strategy.root_device
+        self.dataloader_idx = 0
+        self._arity = {h: len(internals.parameters_of(self.module, h)) for h in ("training_step", "validation_step")}
+        self._initial_hidden: list[tuple[nn.Module, str, Any]] = []
+        self._result = StepResult()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Every pass runs inside one."""
+        with (
+            borrowed_randomness(self.device),
+            internals.silenced(self.trainer, self._log),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+
+    def copies(self) -> dict[int, Tensor]:
+        parameters = (p for p in self.module.parameters() if p.requires_grad)
+        return {id(p): p.detach().clone().requires_grad_() for p in parameters}
+
+    def train(
+        self,
+        batch: Any,
+        batch_idx: int,
+        stand_ins: StandIns,
+        seed: int,
+        around_step: Callable[[], Any] = ExitStack,
+        finish_loss: Callable[[Tensor], Tensor] = lambda loss: loss,
+    ) -> None:
+        """Add the gradient of the training loss and its penalties to the stand-ins."""
+        reseed(seed, self.device)
+        with self.sandbox(self.module, stand_ins), torch.enable_grad(), self.harness.forward(), around_step():
+            batch = self.harness.augmented(self.sandbox.protect(batch))
+            self._training_step(batch, batch_idx, lambda loss: finish_loss(self.harness.penalised(loss)))
+
+    def evaluate(
+        self, batch: Any, source: LossSource, stand_ins: StandIns, seed: int, *, on_device: bool = False
+    ) -> StepResult:
+        """Add the gradient of the validation loss, as on the first batch of a validation epoch."""
+        reseed(seed, self.device)
+        with self.sandbox(self.module, stand_ins), torch.enable_grad(), self.harness.forward():
+            for layer in self.module.modules():
+                # With running statistics, rescaling the weights before a BatchNorm would look like a gain.
+                # cuDNN's RNNs have no backward pass in eval mode.
+                if isinstance(layer, nn.RNNBase):
+                    vars(layer).update(training=layer.weight_hh_l0.is_cuda, dropout=0.0)  # type: ignore[union-attr]
+                elif not isinstance(layer, _BatchNorm):
+                    vars(layer)["training"] = False
+            for layer, name, value in self._initial_hidden:
+                setattr(layer, name, self.sandbox.protect(value))
+            batch = self.sandbox.protect(batch)
+            with internals.validating(self.trainer):
+                if internals.defines(self.module, "validation_step"):
+                    self.module.on_validation_start()
+                    self.module.on_validation_epoch_start()
+                if not on_device:
+                    batch = internals.to_device(self.trainer, batch, self.dataloader_idx)
+                if source.hook == "training_step":
+                    return self._training_step(batch, source.batch_idx, lambda loss: loss)
+                self.module.on_validation_batch_start(batch, source.batch_idx)
+                result = self._call(source.hook, batch, source.batch_idx, self.dataloader_idx)
+                if source.name is not None and (loss := result.losses().get(source.name)) is not None:
+                    self._backward(loss)
+                return result
+
+    def note_hidden_state(self, batch: Any, batch_idx: int) -> bool:
+        """Find what a step carries over to the next batch, so that validation passes can reset it."""
+        layers = list(self.module.modules())
+        initial = [dict(vars(layer)) for layer in layers]
+
+        @contextmanager
+        def watch() -> Iterator[None]:
+            before = [dict(vars(layer)) for layer in layers]
+            yield
+            self._initial_hidden = [
+                (layer, name, first[name])
+                for layer, first, old in zip(layers, initial, before, strict=True)
+                for name, value in vars(layer).items()
+                if name in first and value is not old[name] and _is_hidden_state(value)
+                if not name.startswith("_flat_weight") and not internals.is_a(layer, "Metric")
+            ]
+
+        self.train(batch, batch_idx, self.copies(), 0, watch)
+        return bool(self._initial_hidden)
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        if self.trainer.world_size > 1:
+            joined = self.trainer.strategy.reduce(torch.cat([t.reshape(-1) for t in tensors]), reduce_op="mean")
+            for tensor, part in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def _training_step(self, batch: Any, batch_idx: int, objective: Callable[[Tensor], Tensor]) -> StepResult:
+        if self.module.automatic_optimization:
+            result = self._call("training_step", batch, batch_idx)
+            loss = result.returned.get("loss") if isinstance(result.returned, Mapping) else result.returned
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                self._backward(objective(loss))
+            return result
+
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            self._result.logged[RETURNED] = loss
+            self._backward(objective(loss), **kwargs)
+
+        def step(closure: Callable[[], object] | None = None, **kwargs: Any) -> None:
+            if closure is not None:
+                closure()
+            raise _OptimizerReached
+
+        with (
+            internals.optimizers_disarmed(self.trainer, step),
+            internals.overridden(self.module, manual_backward=backward),
+            suppress(_OptimizerReached),
+        ):
+            self._call("training_step", batch, batch_idx)
+        return self._result
+
+    def _call(self, hook: str, *arguments: Any) -> StepResult:
+        self._result = result = StepResult()
+        plugin = self.trainer.precision_plugin
+        with plugin.train_step_context() if hook == "training_step" else plugin.val_step_context():
+            result.returned = getattr(self.module, hook)(*arguments[: self._arity[hook]])
+        return result
+
+    def _backward(self, loss: Tensor, **kwargs: Any) -> None:
+        # In fp16 the gradients would underflow without the scaler's factor.
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        leaves = [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
+        with ExitStack() as hooks, torch.autocast(self.device.type, enabled=False):
+            if scaler is not None:
+                factor = scaler.scale(torch.ones((), device=loss.device))
+                loss = loss * factor
+                for leaf in leaves:
+                    hooks.enter_context(leaf.register_hook(lambda gradient: gradient / factor))
+            loss.backward(**kwargs)
+        for leaf in leaves:
+            if leaf.grad is not None and leaf.grad.is_sparse:
+                leaf.grad = leaf.grad.to_dense()
+
+    def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self._result.logged[name] = value

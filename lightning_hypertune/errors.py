@@ -1,0 +1,14 @@
+"""The error that stops a run before its first step."""
+
+from collections.abc import Iterable
+
+
+class SetupError(ValueError):
+    """Tuning cannot start. The message lists every problem found, each with its remedy."""
+
+
+def refuse(subject: str, problems: Iterable[str]) -> None:
+    """Raise one `SetupError` that lists all `problems`, if there are any."""
+    lines = [f"  - {problem}" for problem in problems]
+    if lines:
+        raise SetupError("\n".join([f"{subject}:", *lines]))

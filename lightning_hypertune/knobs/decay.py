@@ -1,0 +1,126 @@
+"""Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .knob import Knob
+
+Style = Literal["coupled", "decoupled"]
+
+
+def decay_style(optimizer: Optimizer) -> Style | None:
+    """Find what `weight_decay` does by stepping a toy copy of the optimizer; None if it does nothing.
+
+    Decay is "coupled" if it acts like the gradient decay * W, as in SGD and Adam. It is "decoupled" if
+    it bypasses an adaptive step size, as in AdamW.
+    """
+    accepted = inspect.signature(type(optimizer)).parameters
+    options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+    options |= {key: False for key in ("fused", "capturable") if key in options}
+    if "lr" in options:
+        options["lr"] = 0.01
+
+    def step(gradient: float, decay: float) -> float:
+        weight = torch.nn.Parameter(torch.ones(2, 2, dtype=torch.float64))
+        weight.grad = torch.full_like(weight, gradient)
+        toy = type(optimizer)([weight], **options)
+        toy.param_groups[0]["weight_decay"] = decay
+        toy.step()
+        return weight[0, 0].item() - 1
+
+    try:
+        small, large = step(-0.05, 0.0), step(-5.0, 0.0)
+        effect_on_small, effect_on_large = step(-0.05, 0.1) - small, step(-5.0, 0.1) - large
+    except Exception:  # Any optimizer may come here, including those that need a closure or a GPU.
+        return None
+    if effect_on_small == 0:
+        return None
+    adaptive = abs(large) < 10 * abs(small)
+    return "decoupled" if adaptive and abs(effect_on_large / effect_on_small - 1) < 0.1 else "coupled"
+
+
+class _Group:
+    """Loading an optimizer's state replaces its group dictionaries, so look the group up each time."""
+
+    def __init__(self, optimizer: Optimizer, index: int) -> None:
+        self._optimizer = optimizer
+        self._index = index
+
+    @property
+    def weight_decay(self) -> float:
+        return float(self._optimizer.param_groups[self._index]["weight_decay"])
+
+    @weight_decay.setter
+    def weight_decay(self, value: float) -> None:
+        self._optimizer.param_groups[self._index]["weight_decay"] = value
+
+
+class WeightDecay:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
+        self.style = decay_style(optimizer) if self._has_option else None
+
+    def find(self, steps: int) -> tuple[list[Knob], dict[str, str]]:
+        """The knobs for a run of about `steps` steps, and the groups left out, with reasons."""
+        if self.style is None:
+            fault = "could not be shown to use its" if self._has_option else "has no"
+            return [], {"weight_decay": f"{type(self.optimizer).__name__} {fault} weight_decay option"}
+        groups = dict(enumerate(self.optimizer.param_groups))
+        training = {i: g for i, g in groups.items() if any(p.requires_grad for p in g["params"])}
+        # An author who decays some groups has chosen to spare the rest. One who decays none has not chosen.
+        tuned = (
+            [i for i, group in training.items() if group["weight_decay"] > 0]
+            or [i for i, group in training.items() if any(p.dim() > 1 for p in group["params"])]
+            or list(training)
+        )
+        knobs = []
+        for index in tuned:
+            name = "weight_decay" if len(tuned) == 1 else f"weight_decay/{index}"
+            target = _Group(self.optimizer, index)
+            high = max(self._highest(groups[index], steps), 4 * target.weight_decay)
+            knobs.append(Knob(target, "weight_decay", name=name, range=(0.0, high), scale="log"))
+        skipped = {
+            f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
+            for index in groups
+            if index not in tuned
+        }
+        return knobs, skipped
+
+    def _highest(self, group: Mapping[str, float], steps: int) -> float:
+        if self.style == "coupled":
+            return 0.1
+        # Decoupled decay shrinks weights by exp(-decay * summed rates) over the run.
+        rate = max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
+        return float(f"{min(10.0, 10.0 / max(rate * max(steps, 100), 1e-12)):.1g}")
+
+    @torch.no_grad()
+    def add_gradient(self, stand_ins: Mapping[int, Tensor]) -> None:
+        """Add the decay's gradient to the stand-in of each parameter, which is looked up by `id`.
+
+        AdamW comes to rest where g / (sqrt(v) + eps) + decay * W = 0, so its decay is worth the
+        gradient decay * W * (sqrt(v) + eps).
+        """
+        if self.style is None:
+            return
+        for group in self.optimizer.param_groups:
+            decay = float(group["weight_decay"])
+            for parameter in group["params"] if decay else ():
+                weight = stand_ins.get(id(parameter))
+                if weight is None or weight.grad is None:
+                    continue
+                state = self.optimizer.state.get(parameter, {})
+                if self.style == "coupled":
+                    weight.grad.add_(weight, alpha=decay)
+                elif "exp_avg_sq" in state and "betas" in group and "step" in state:
+                    correction = 1 - group["betas"][1] ** state["step"]
+                    size = (state["exp_avg_sq"] / correction).sqrt_().add_(group.get("eps", 0.0))
+                    weight.grad.addcmul_(weight, size, value=decay)
+                elif parameter.grad is not None:
+                    # Other adaptive optimizers also divide by about the size of a gradient.
+                    weight.grad.addcmul_(weight, parameter.grad.square().mean().sqrt(), value=decay)

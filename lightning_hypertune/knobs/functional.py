@@ -1,0 +1,172 @@
+"""Knobs for arguments of function calls: `F.dropout(x, p)` and `F.cross_entropy(label_smoothing=...)`.
+
+The functions are replaced while a training step or its backward pass runs. A `TorchFunctionMode` would
+tax every other operation too, and is off while activation checkpointing recomputes a block.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .dropout import HIGHEST_RATE
+from .knob import Knob, Setting
+
+HIGHEST_SMOOTHING = 0.3
+
+_DROPOUTS = [
+    getattr(functional, name)
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+]
+_CROSS_ENTROPY = functional.cross_entropy
+_CROSS_ENTROPY_ARGUMENTS = list(inspect.signature(_CROSS_ENTROPY).parameters)
+
+
+def in_compiled_code() -> bool:
+    """Whether the caller runs inside a `torch.compile` region that was forced to run eagerly."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper":
+            return True
+        frame = frame.f_back
+    return False
+
+
+@dataclass
+class _Site:
+    name: str
+    authored: float
+    rate: Setting
+    layer: nn.Module | None
+    compiled: bool
+
+
+class _Smoothing:
+    def __init__(self, authored: float, device: torch.device) -> None:
+        self.authored = authored
+        self.tensor = torch.zeros((), device=device)
+        self.value = authored
+
+    @property
+    def value(self) -> float:
+        return self._value
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self._value = value
+        self.moved = value != self.authored
+        self.tensor.fill_(value)
+
+
+class FunctionalCalls:
+    """Records the calls of one training step, then overrides the arguments of those that are tuned."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._paths = {id(layer): path for path, layer in model.named_modules()}
+        self._device = device
+        self._sites: dict[tuple[int, CodeType, int], _Site] = {}
+        self._smoothing: _Smoothing | None = None
+        self._recording = False
+        self._rates_of_attributes: Collection[float] = ()
+
+        wrappers = {id(function): self._wrap_dropout(function) for function in _DROPOUTS}
+        wrappers[id(_CROSS_ENTROPY)] = self._wrap_cross_entropy()
+        # The files that define the layers may have imported the functions by name.
+        files = {base.__module__ for layer in model.modules() for base in type(layer).__mro__}
+        namespaces = [vars(functional), *(vars(sys.modules[file]) for file in files if file in sys.modules)]
+        self._patches = [
+            (namespace, key, value, wrappers[id(value)])
+            for namespace in namespaces
+            for key, value in list(namespace.items())
+            if id(value) in wrappers
+        ]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        before = [(namespace, key, namespace[key]) for namespace, key, _, _ in self._patches]
+        for namespace, key, _, wrapper in self._patches:
+            namespace[key] = wrapper
+        try:
+            yield
+        finally:
+            for namespace, key, function in before:
+                namespace[key] = function
+
+    @contextmanager
+    def recording(self, rates_of_attributes: Collection[float]) -> Iterator[None]:
+        """Note each call, except those whose rate comes from an attribute that is a knob already."""
+        self._recording, self._rates_of_attributes = True, rates_of_attributes
+        try:
+            yield
+        finally:
+            self._recording = False
+
+    def knobs(self) -> list[Knob]:
+        knobs = [s.rate.knob(s.name, HIGHEST_RATE, layer=s.layer) for s in self._sites.values()]
+        if self._smoothing is not None:
+            high = max(HIGHEST_SMOOTHING, self._smoothing.authored)
+            knobs.append(Knob(self._smoothing, "value", name="label_smoothing", range=(0.0, high)))
+        return knobs
+
+    @property
+    def compiled(self) -> set[str]:
+        return {site.name for site in self._sites.values() if site.compiled}
+
+    def keep(self, names: Collection[str]) -> None:
+        """Leave alone all calls but those of the knobs named."""
+        self._sites = {key: site for key, site in self._sites.items() if site.name in names}
+        if "label_smoothing" not in names:
+            self._smoothing = None
+        self._patches = [
+            patch for patch in self._patches if (self._smoothing if patch[2] is _CROSS_ENTROPY else self._sites)
+        ]
+
+    def _wrap_dropout(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def dropout(input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
+            if not torch.compiler.is_compiling():
+                p = self._rate(sys._getframe(1), p)
+            return function(input, p, *args, **kwargs)
+
+        return dropout
+
+    def _rate(self, caller: FrameType, rate: float) -> float:
+        if caller.f_globals.get("__name__", "").startswith("torch.nn."):
+            return rate
+        layer = caller.f_locals.get("self")
+        if id(layer) not in self._paths:
+            layer = None
+        # The place in the code, not the order of calls, so that a recomputed block finds its site again.
+        key = (id(layer), caller.f_code, caller.f_lasti)
+        if self._recording and key not in self._sites and rate not in self._rates_of_attributes:
+            prefix = f"dropout/{self._paths.get(id(layer)) or caller.f_code.co_name}:"
+            number = sum(site.name.startswith(prefix) for site in self._sites.values())
+            name = f"{prefix}{number}"
+            self._sites[key] = _Site(name, rate, Setting(float(rate)), layer, in_compiled_code())
+        site = self._sites.get(key)
+        # A caller that passes another rate than it did at first follows a schedule of its own.
+        return site.rate.value if site is not None and rate == site.authored else rate
+
+    def _wrap_cross_entropy(self) -> Callable[..., Tensor]:
+        def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+            kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
+            given = kwargs.pop("label_smoothing", 0.0)
+            if self._recording and (self._smoothing is None or given > self._smoothing.authored):
+                self._smoothing = _Smoothing(float(given), self._device)
+            smoothing = self._smoothing
+            # Of several losses, tune those that the author smooths most.
+            if smoothing is None or given != smoothing.authored or not smoothing.moved:
+                return _CROSS_ENTROPY(**kwargs, label_smoothing=given)
+            if torch.compiler.is_compiling():
+                # The loss is linear in the smoothing, and a tensor changes without recompiling.
+                hard = _CROSS_ENTROPY(**kwargs)
+                return hard + smoothing.tensor * (_CROSS_ENTROPY(**kwargs, label_smoothing=1.0) - hard)
+            return _CROSS_ENTROPY(**kwargs, label_smoothing=smoothing.value)
+
+        return cross_entropy

@@ -1,0 +1,129 @@
+"""A hyperparameter that can be read and set while a model trains."""
+
+import re
+from collections.abc import MutableMapping
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import refuse
+from .scale import Scale
+
+
+class Knob:
+    """Make an attribute, a dictionary entry or a setter function tunable.
+
+    >>> from types import SimpleNamespace
+    >>> Knob(SimpleNamespace(noise_std=0.1), "noise_std", range=(0, 1)).get()
+    0.1
+
+    Args:
+        target: The object or dictionary that holds the value, or a function that sets it.
+        attribute: The attribute or key. Leave it out when `target` is a setter.
+        range: The lowest and highest value.
+        name: The name in `values`, logs and schedules. Defaults to `attribute`.
+        scale: `"log"` for strengths that span decades. A log range may start at 0.
+        integer: Give the target whole numbers only.
+        start: The first value. Defaults to the present one; a setter needs it.
+        off: The value in the tuner's validation passes. Defaults to 0 if the range starts there;
+            otherwise the knob keeps its value in them.
+        in_dataset: The value is read while training examples are loaded, not in `training_step`.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        attribute: str | None = None,
+        *,
+        range: tuple[float, float],
+        name: str | None = None,
+        scale: Literal["linear", "log"] = "linear",
+        integer: bool = False,
+        start: float | None = None,
+        off: float | None = None,
+        in_dataset: bool = False,
+    ) -> None:
+        self.target = target
+        self.attribute = attribute
+        self.name: str = name or attribute or getattr(target, "__name__", "")
+        if not isinstance(range, tuple | list) or len(range) != 2:
+            refuse(f"Cannot make the knob {self.name!r}", [f"range={range!r} must be a pair (low, high)"])
+        self.scale = Scale(range[0], range[1], scale == "log", integer)
+        self.start = start
+        self.off = 0 if off is None and range[0] == 0 else off
+        self.in_dataset = in_dataset
+        # The layer that reads the value in its forward pass, where that is known.
+        self.layer: nn.Module | None = None
+        self._last_set = start
+        problems = self._problems()
+        if scale not in ("linear", "log"):
+            problems.append(f"scale={scale!r} must be 'linear' or 'log'")
+        refuse(f"Cannot make the knob {self.name!r}", problems)
+
+    @property
+    def kind(self) -> str:
+        """Knobs of one kind do the same job in different places."""
+        return self.name.partition("/")[0]
+
+    def get(self) -> float:
+        value = self._held()
+        return value.item() if isinstance(value, Tensor) else value
+
+    def set(self, value: float) -> None:
+        value = int(value) if self.scale.integer else value
+        if self.attribute is None:
+            self.target(value)
+            self._last_set = value
+        elif isinstance(held := self._held(), Tensor):
+            with torch.no_grad():
+                held.fill_(value)
+        elif isinstance(self.target, MutableMapping):
+            self.target[self.attribute] = value
+        else:
+            setattr(self.target, self.attribute, value)
+
+    def __repr__(self) -> str:
+        return f"Knob({self.name!r}, range=({self.scale.low:g}, {self.scale.high:g}))"
+
+    def _held(self) -> Any:
+        if self.attribute is None:
+            return self._last_set
+        if isinstance(self.target, MutableMapping):
+            return self.target.get(self.attribute)
+        return getattr(self.target, self.attribute, None)
+
+    def _problems(self) -> list[str]:
+        problems = self.scale.problems()
+        held = self._held()
+        if self.attribute is None and (not callable(self.target) or isinstance(self.target, nn.Module)):
+            problems.append("give an object and the name of its attribute, or a setter function")
+        elif self.attribute is None and held is None:
+            problems.append("a setter cannot be read, so give the first value as start=")
+        elif not (isinstance(held, Real) or (isinstance(held, Tensor) and held.numel() == 1)):
+            problems.append(
+                f"{type(self.target).__name__} has no number called {self.attribute!r} (found {held!r}): "
+                "check the name, or pass a setter function"
+            )
+        elif not problems:
+            first = self.get() if self.start is None else self.start
+            if not isinstance(first, Real) or self.scale.clip(float(first)) != first:
+                problems.append(f"it starts at {first!r}, outside its range: widen range=, or pass start=")
+        # Names head the columns of a CSV file, where a leading = + - or @ would be a formula.
+        if not re.match(r"[^\W\d]", self.name) or self.name.lower() in ("step", "format_version"):
+            problems.append("give it a name= that starts with a letter and is not 'step' or 'format_version'")
+        return problems
+
+
+class Setting:
+    """Holds the value of a regulariser that the tuner adds to a model."""
+
+    def __init__(self, value: float = 0.0) -> None:
+        self.value = value
+
+    def knob(self, name: str, high: float, *, layer: nn.Module | None = None, log: bool = False) -> Knob:
+        scale: Literal["linear", "log"] = "log" if log else "linear"
+        knob = Knob(self, "value", name=name, range=(0.0, max(high, self.value)), scale=scale)
+        knob.layer = layer
+        return knob

@@ -1,0 +1,62 @@
+"""The map between a knob's value and its position in [0, 1], where tuning happens."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+# A log scale that starts at 0 spans this many decades below its top, and is linear beneath them.
+DECADES = 3
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+
+    def problems(self) -> list[str]:
+        ends = (self.low, self.high)
+        if not all(isinstance(end, Real) and math.isfinite(end) for end in ends) or self.low >= self.high:
+            return [f"the range {ends} must be two finite numbers, the lower one first"]
+        if self.log and self.low < 0:
+            return [f"a log scale cannot start at {self.low}: start at 0 or above, or use scale='linear'"]
+        if self.integer and any(end != int(end) for end in ends):
+            return [f"the range {ends} of an integer knob must be two whole numbers"]
+        return []
+
+    def value(self, position: float) -> float:
+        if position <= 0 or position >= 1:
+            value = self.low if position <= 0 else self.high
+        elif self.log:
+            start = self.low + self._offset
+            value = start * ((self._top + self._offset) / start) ** position - self._offset
+        else:
+            value = self.low + position * (self._top - self.low)
+        value = self.clip(value)
+        return math.floor(value) if self.integer else float(value)
+
+    def position(self, value: float) -> float:
+        value = self.clip(value) + (0.5 if self.integer else 0.0)
+        if self.log:
+            start = self.low + self._offset
+            return math.log((value + self._offset) / start) / math.log((self._top + self._offset) / start)
+        return (value - self.low) / (self._top - self.low)
+
+    def clip(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+    @property
+    def least_radius(self) -> float:
+        """Half the width of the widest integer: a smaller perturbation might not change the value."""
+        return min(self.position(self.low), 0.5) if self.integer else 0.0
+
+    @property
+    def _top(self) -> float:
+        return self.high + 1 if self.integer else self.high
+
+    @property
+    def _offset(self) -> float:
+        if self.low > 0:
+            return 0.0
+        return 1.0 if self.integer else self.high / 10**DECADES
