@@ -43,11 +43,12 @@ def fetch(folder: Path, names: Sequence[str], url: str | None) -> list[Path]:
 @contextmanager
 def reading(path: Path, expected: str, *faults: type[Exception]) -> Iterator[None]:
     """Turn a failure to read or parse `path` into a `DataError` that names it."""
+    caught: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, *faults)
     try:
         yield
     except DataError:
         raise
-    except (OSError, EOFError, ValueError, *faults) as error:
+    except caught as error:
         raise DataError(
             f"{path} cannot be read as {expected}: {error}. Replace it with a good copy."
         ) from error

@@ -32,7 +32,7 @@ class LanguageModel(Supervised):
         width: int = 128,
         output_dropout: float | None = None,
         optimizer: str = "adam",
-        lr: float = 1e-2,
+        lr: float = 5e-3,
         weight_decay: float = 0.0,
         schedule: str = "constant",
     ) -> None:
@@ -42,7 +42,7 @@ class LanguageModel(Supervised):
         self.lstm1 = nn.LSTM(embedding_size, width, batch_first=True)
         self.lstm2 = nn.LSTM(width, width, batch_first=True)
         self.output_dropout = (
-            None if output_dropout is None else nn.Dropout(*dropout_rates(output_dropout, 1))
+            None if output_dropout is None else nn.Dropout(dropout_rates(output_dropout, 1)[0])
         )
         self.decoder = nn.Linear(width, vocab_size)
         self.hidden: list[tuple[Tensor, Tensor]] | None = None
@@ -84,8 +84,8 @@ class PTBData(InMemoryData):
         self,
         dir: str | Path = "data/ptb",
         *,
-        train_words: int | None = 50_000,
-        val_words: int | None = 10_000,
+        train_words: int | None = 20_000,
+        val_words: int | None = 5000,
         test_words: int | None = None,
         vocab_size: int = 1000,
         batch_size: int = 20,
@@ -99,6 +99,11 @@ class PTBData(InMemoryData):
         self.vocab_size = vocab_size
         self.bptt = bptt
         self.url = url
+
+    def setup(self, stage: str) -> None:
+        # The number of streams follows the number of ranks, which an earlier read may not have known.
+        if self.trainer and self.trainer.world_size > 1:
+            self.splits = self.load()
 
     def load(self) -> Splits:
         paths = fetch(self.folder, FILES, self.url)

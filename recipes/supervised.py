@@ -1,7 +1,7 @@
 """What the recipes' models share: the steps, the logged scores and the optimizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import lightning as L
@@ -12,9 +12,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-OPTIMIZERS = {
-    "adam": partial(torch.optim.Adam),
-    "adamw": partial(torch.optim.AdamW),
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
 }
 SCHEDULES = ("constant", "cosine")

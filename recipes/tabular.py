@@ -11,7 +11,7 @@ from torchmetrics import MeanSquaredError, Metric
 from .files import DataError, fetch, find
 from .splits import InMemoryData, Rows, Splits, draw
 from .supervised import Supervised, dropout_rates
-from .tables import Table, read_table
+from .tables import column_index, read_table
 
 URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/wine-quality"
 RED_WINE = "winequality-red.csv"
@@ -60,7 +60,8 @@ class TabularData(InMemoryData):
     """A random split of one table, with every column standardised on the training rows.
 
     `file` is a path, or a name inside `dir`. Without it the folder's only table is used, and an empty
-    folder gets UCI's red wine table (Cortez et al., 2009). `target` is a column's name or index.
+    folder gets UCI's red wine table (Cortez et al., 2009). `drop` lists columns to leave out, and `target`
+    is one of the rest; both take names or indices.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class TabularData(InMemoryData):
         *,
         file: str | Path | None = None,
         target: int | str = -1,
+        drop: Sequence[int | str] = (),
         decimal: str = ".",
         val_fraction: float = 0.2,
         test_fraction: float = 0.2,
@@ -85,6 +87,7 @@ class TabularData(InMemoryData):
             )
         self.folder = Path(dir).expanduser()
         self.file, self.target, self.decimal = file, target, decimal
+        self.drop = [drop] if isinstance(drop, int | str) else drop
         self.val_fraction, self.test_fraction, self.train_size = val_fraction, test_fraction, train_size
         self.split_seed = split_seed
         self.url = url
@@ -107,9 +110,9 @@ class TabularData(InMemoryData):
     @cached_property
     def _unscaled(self) -> list[Tensor]:
         """The training, validation and test rows, with the target last."""
-        table = read_table(self._locate(), decimal=self.decimal)
+        table = read_table(self._locate(), decimal=self.decimal, drop=self.drop)
         count, width = table.values.shape
-        target = self._target_column(table)
+        target = column_index(self.target, table.names, width, "target")
         values = table.values[:, [*range(target), *range(target + 1, width), target]]
         test, val, train = draw(
             count,
@@ -136,15 +139,6 @@ class TabularData(InMemoryData):
         if self.folder.is_file():
             return self.folder
         return (tables or fetch(self.folder, [RED_WINE], self.url))[0]
-
-    def _target_column(self, table: Table) -> int:
-        width = table.values.shape[1]
-        if isinstance(self.target, int) and -width <= self.target < width:
-            return self.target % width
-        if isinstance(self.target, str) and self.target in table.names:
-            return table.names.index(self.target)
-        named = f", or one of: {', '.join(table.names)}" if table.names else " (the table has no header)"
-        raise DataError(f"There is no column {self.target!r}. Set data.target to 0 to {width - 1}{named}.")
 
 
 def _deviation(rows: Tensor) -> Tensor:

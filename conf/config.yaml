@@ -1,0 +1,62 @@
+# Later entries win, so a recipe can set options of the tuner and the Trainer.
+defaults:
+  - _self_
+  - tuner: delta_stn
+  - strategy: single
+  - logger: csv
+  - recipe: digits
+
+seed: 0
+monitor: val_loss  # The checkpoint with the lowest value of this is kept as the best, and tested.
+resume: null  # A checkpoint to carry on from.
+from_data: {}  # Model arguments that are read from the data module, as {argument: attribute}.
+
+# STNCallback's options; null leaves its default. tuner=none and tuner=replay ignore them.
+tuner:
+  knobs: null
+  augment: null
+  add: null
+  every: null
+  lr: null
+  exclude: null
+  freeze: null
+  tie: null
+  start: null
+  bounds: null
+  holdout: null
+  monitor: null
+
+# Lightning's Trainer. Add any other of its arguments with a plus: +trainer.profiler=simple
+trainer:
+  accelerator: auto
+  num_nodes: 1
+  precision: 32-true
+  max_epochs: 10
+  max_steps: -1
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  deterministic: null
+  fast_dev_run: false
+  enable_checkpointing: true
+  enable_progress_bar: true
+  enable_model_summary: false
+  callbacks: []
+
+hydra:
+  job:
+    name: hypertune
+    chdir: false
+  run:
+    dir: outputs/${hydra:runtime.choices.recipe}/${now:%Y-%m-%d_%H-%M-%S}
+  help:
+    app_name: hypertune
+    header: "hypertune: train a model and tune its regularisation in the same run."
+    footer: "Example: hypertune recipe=fashion_mnist model=cnn tuner.augment=image trainer.max_epochs=20"

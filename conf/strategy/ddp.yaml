@@ -1,0 +1,3 @@
+# @package trainer
+strategy: ddp
+devices: 2

@@ -1,0 +1,3 @@
+# @package trainer
+strategy: auto
+devices: 1

@@ -1,0 +1,2 @@
+# A plain run.
+_target_: null

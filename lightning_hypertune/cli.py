@@ -1,0 +1,51 @@
+"""The `hypertune` command: Hydra composes a configuration, and `experiment.run` runs it."""
+
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+from hydra.types import RunMode
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from omegaconf import DictConfig
+
+from lightning_hypertune.recipes.files import DataError
+
+from .configuration import ConfigError, resolve
+from .errors import SetupError
+from .experiment import run
+
+# Advice that does not apply to data held in memory, or that only Lightning's maintainers can act on.
+IDLE_WARNINGS = (
+    r".*does not have many workers",
+    r".*smaller than the logging interval",
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"Checkpoint directory .* exists and is not empty",
+)
+
+
+@hydra.main(config_path="pkg://lightning_hypertune.conf", config_name="config", version_base="1.3")
+def main(config: DictConfig) -> None:
+    """Run one job. A user's mistake ends in a short message; HYDRA_FULL_ERROR=1 shows its traceback."""
+    # `python -m` finds the user's own modules in the working directory; an installed script does not.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    for message in IDLE_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    job = HydraConfig.get()
+    try:
+        settings = resolve(config)
+        if job.mode == RunMode.MULTIRUN and settings["trainer"]["strategy"] == "ddp":
+            raise ConfigError(
+                "--multirun cannot be used with strategy=ddp: every rank would start the whole sweep again. "
+                "Use strategy=single, or start each DDP run with its own command."
+            )
+        run(settings, Path(job.runtime.output_dir))
+    except (ConfigError, DataError, SetupError, MisconfigurationException) as error:
+        # Hydra prints this type without a traceback.
+        raise CompactHydraException(str(error)) from error

@@ -1,0 +1,130 @@
+"""One run of the command line: fit, score the best checkpoint, and fill the run's folder."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import wandb
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from .configuration import ConfigError, build, build_tuner
+
+
+def run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Run the job that `settings` describe, write its files to `folder`, and return its result."""
+    if settings["resume"] is not None and not Path(settings["resume"]).is_file():
+        raise ConfigError(f"resume={settings['resume']} is not a file. Give a run's checkpoints/last.ckpt.")
+    if settings["seed"] is not None:
+        L.seed_everything(settings["seed"], workers=True, verbose=False)
+    tuner = build_tuner(settings["tuner"])
+    data = build("data", settings["data"])
+    linked = {argument: _attribute(data, name) for argument, name in settings["from_data"].items()}
+    model = build("model", settings["model"], **linked)
+    _require_type("model", model, L.LightningModule)
+    _require_type("data", data, L.LightningDataModule)
+    logger = build("logger", settings["logger"])
+    trainer = _build_trainer(settings, folder, logger, tuner)
+
+    exit_code = 1
+    try:
+        _log_settings(logger, settings)
+        started = time.perf_counter()
+        trainer.fit(model, datamodule=data, ckpt_path=settings["resume"])
+        seconds = time.perf_counter() - started
+        values = dict(tuner.values) if tuner else {}
+        result = {"values": values, **_score(trainer, model, data), "seconds": seconds}
+        if trainer.is_global_zero:
+            _write(folder, result, tuner)
+        exit_code = 0
+        return result
+    finally:
+        # Lightning leaves the W&B run open, and the next job of a multirun would log into it.
+        if isinstance(logger, WandbLogger):
+            wandb.finish(exit_code)
+
+
+def _attribute(data: object, name: str) -> Any:
+    if not hasattr(data, name):
+        raise ConfigError(
+            f"from_data asks for {name!r}, which {type(data).__name__} lacks. Add it, or use recipe=custom."
+        )
+    return getattr(data, name)
+
+
+def _require_type(group: str, built: object, expected: type) -> None:
+    if not isinstance(built, expected):
+        raise ConfigError(
+            f"{group}._target_ gave a {type(built).__name__}, which is not a "
+            f"lightning.pytorch.{expected.__name__}. Derive it from that class."
+        )
+
+
+def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
+    try:
+        logger.log_hyperparams(settings)
+    except wandb.Error as error:
+        raise ConfigError(
+            f"W&B did not start: {error}\nRun `wandb login`, or add logger.offline=true."
+        ) from error
+
+
+def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuner: Any) -> L.Trainer:
+    options = {
+        "_target_": "lightning.pytorch.Trainer",
+        "default_root_dir": str(folder),
+        **settings["trainer"],
+    }
+    callbacks = [build("callback", callback) for callback in options.pop("callbacks")]
+    if tuner:
+        callbacks.append(tuner)
+    if options["enable_checkpointing"]:
+        shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
+        # The Trainer takes the first of these as the source of its best checkpoint.
+        callbacks.insert(0, ModelCheckpoint(filename="best", monitor=settings["monitor"], **shared))
+        callbacks.append(ModelCheckpoint(filename="last", **shared))
+    if options["enable_progress_bar"] and not any(
+        isinstance(c, L.pytorch.callbacks.ProgressBar) for c in callbacks
+    ):
+        callbacks.append(TQDMProgressBar(refresh_rate=10))
+    return build("trainer", options, callbacks=callbacks, logger=options.pop("logger", logger))
+
+
+def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule) -> dict[str, Any]:
+    """Validate and test the best checkpoint, or the final weights if none was saved."""
+    last = trainer.callback_metrics.get("val_loss")
+    scores = {"val_loss": None, "test_loss": None, "last_val_loss": None if last is None else last.item()}
+    best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    # This run wrote the checkpoint, so it is safe to unpickle whatever the user's module keeps in it.
+    source: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": False, "verbose": False}
+    reports: list[Mapping[str, float]] = []
+    if is_overridden("validation_step", model) and is_overridden("val_dataloader", data):
+        # Logged, the best score would look like a sudden gain at the end of the validation curve.
+        loggers, trainer.loggers = trainer.loggers, []
+        reports += trainer.validate(model, **source)
+        trainer.loggers = loggers
+    if is_overridden("test_step", model) and is_overridden("test_dataloader", data):
+        reports += trainer.test(model, **source)
+    for report in reports:
+        scores.update(report)
+    # JSON has no NaN or infinity.
+    return {
+        name: score if score is not None and math.isfinite(score) else None for name, score in scores.items()
+    }
+
+
+def _write(folder: Path, result: dict[str, Any], tuner: Any) -> None:
+    (folder / "result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    if tuner:
+        tuner.schedule.save(folder / "schedule.csv")
+        tuner.schedule.plot(folder / "schedule.png")
+    print()
+    for name, score in result.items():
+        if name != "values":
+            print(f"{name:<16} {'-' if score is None else format(score, '.4g')}")
+    print(f"Results are in {folder}")
