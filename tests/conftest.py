@@ -1,0 +1,27 @@
+"""Keep the tests on one thread, offline and quiet."""
+
+import logging
+import os
+
+# Set before torch loads, and inherited by the processes that tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+
+import lightning  # noqa: F401 (importing it resets its loggers' levels)
+import pytorch_lightning  # noqa: F401
+import torch
+
+torch.set_num_threads(1)
+for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+    logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def pytest_configure(config):
+    for message in (
+        "does not have many workers",
+        "smaller than the logging interval",
+        "GPU available but not used",
+        "LeafSpec",
+    ):
+        config.addinivalue_line("filterwarnings", f"ignore:.*{message}")
