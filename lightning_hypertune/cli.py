@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -26,6 +27,8 @@ IDLE_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",
     r"Checkpoint directory .* exists and is not empty",
 )
+# Lightning's start-up tips, and a line for each request to the Hugging Face Hub.
+CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")
 
 
 @hydra.main(config_path="pkg://lightning_hypertune.conf", config_name="config", version_base="1.3")
@@ -36,7 +39,8 @@ def main(config: DictConfig) -> None:
         sys.path.append(os.getcwd())
     for message in IDLE_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    for name in CHATTY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
     job = HydraConfig.get()
     try:
         settings = resolve(config)
@@ -46,6 +50,17 @@ def main(config: DictConfig) -> None:
                 "Use strategy=single, or start each DDP run with its own command."
             )
         run(settings, Path(job.runtime.output_dir))
-    except (ConfigError, DataError, SetupError, MisconfigurationException) as error:
+    except (ValueError, MisconfigurationException) as error:
+        if not _is_refusal(error):
+            raise
         # Hydra prints this type without a traceback.
         raise CompactHydraException(str(error)) from error
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether `error` rejects the user's input. A fault in the code keeps its traceback."""
+    if isinstance(error, ConfigError | DataError | SetupError | MisconfigurationException):
+        return True
+    # Lightning rejects some Trainer arguments only once the fit has begun, with a plain ValueError.
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("lightning.")

@@ -9,6 +9,17 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+# The Trainer accepts any type for these, and fails later without naming them.
+TRAINER_COUNTS = (
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "min_steps",
+    "log_every_n_steps",
+    "accumulate_grad_batches",
+    "num_sanity_val_steps",
+)
+
 
 class ConfigError(ValueError):
     """The configuration cannot be run as it stands."""
@@ -31,6 +42,9 @@ def resolve(config: DictConfig) -> dict[str, Any]:
             raise ConfigError(
                 f"{group}={settings.get(group)} is not a choice here. Set options, as in  {group}.NAME=VALUE."
             )
+    for name in TRAINER_COUNTS:
+        if not isinstance(count := settings["trainer"].get(name), int | None):
+            raise ConfigError(f"trainer.{name} must be an integer, not {count!r}.")
     return settings
 
 

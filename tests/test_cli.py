@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import wandb
 
 from lightning_hypertune.cli import main
 
@@ -139,34 +140,34 @@ def test_own_classes_are_found_in_the_working_directory(hypertune, tmp_path):
     assert "dropout/net.1" in found["values"] and found["val_loss"] > 0 and found["test_loss"] is None
 
 
+def test_a_fault_in_the_users_code_keeps_its_traceback(hypertune, tmp_path, capsys):
+    (tmp_path / "faulty.py").write_text(OWN_CLASSES.replace("self.net(batch) - 1", "int('x')"))
+    targets = ["model._target_=faulty.Model", "data._target_=faulty.Data"]
+    with pytest.raises(SystemExit):
+        hypertune("recipe=custom", *targets, "+model.width=5", "tuner=none", short=False)
+    assert "in training_step" in capsys.readouterr().err
+
+
 def test_tensorboard_gets_the_run(hypertune):
     assert list(hypertune("tuner=none", "logger=tensorboard").glob("tensorboard/events.*"))
 
 
-def run_in_subprocess(folder, *arguments):
-    home = {f"WANDB_{kind}_DIR": str(folder) for kind in ("CONFIG", "CACHE", "DATA")}
-    done = subprocess.run(
-        [sys.executable, "-m", "lightning_hypertune", *arguments, *SHORT],
-        cwd=folder,
-        env=os.environ
-        | home
-        | {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
-        capture_output=True,
-        text=True,
-        timeout=300,
+def test_each_job_of_a_multirun_is_its_own_wandb_run(hypertune, tmp_path, request):
+    os.environ.update({f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CONFIG", "CACHE", "DATA")})
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    request.addfinalizer(wandb.teardown)
+    hypertune(
+        "--multirun", "tuner=none,delta_stn", "hydra.sweep.dir=sweep", "logger=wandb", "logger.offline=true"
     )
-    assert done.returncode == 0, done.stderr
-
-
-def test_each_job_of_a_multirun_is_its_own_wandb_run(tmp_path):
-    sweep = ["--multirun", "tuner=none,delta_stn", "hydra.sweep.dir=sweep"]
-    run_in_subprocess(tmp_path, *sweep, "logger=wandb", "logger.offline=true")
     runs = tmp_path.glob("sweep/*/wandb/offline-run-*/*.wandb")
     assert sorted(path.relative_to(tmp_path).parts[1] for path in runs) == ["0", "1"]
 
 
 def test_two_ranks_write_one_folder(tmp_path):
-    run_in_subprocess(tmp_path, "strategy=ddp")
+    command = [sys.executable, "-m", "lightning_hypertune", "strategy=ddp", *SHORT]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
     (folder,) = tmp_path.glob("outputs/digits/*")
     assert result(folder)["values"]
     assert torch.load(folder / "checkpoints/last.ckpt")["global_step"] == 16
@@ -192,6 +193,8 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("seed=abc", "seed must be"),
         ("resume=absent.ckpt", "absent.ckpt"),
         ("monitor=val_los tuner=none", "val_los"),
+        ("trainer.max_epochs=abc", "trainer.max_epochs must be"),
+        ("trainer.val_check_interval=999", "val_check_interval"),
         ("trainer.precision=7", "Precision"),
         ("+trainer.epochs=3", "max_epochs"),
         ("trainer.max_epochs=${absent}", "absent"),
