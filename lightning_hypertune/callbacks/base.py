@@ -23,13 +23,19 @@ def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
     strategy = trainer.strategy
     supported = internals.is_a(strategy, "SingleDeviceStrategy") or internals.is_a(strategy, "DDPStrategy")
     launched_as_copy = internals.is_a(strategy.launcher, "_MultiProcessingLauncher")
-    if not supported or launched_as_copy or any(word in type(strategy).__name__ for word in ("DeepSpeed", "XLA")):
+    if (
+        not supported
+        or launched_as_copy
+        or any(word in type(strategy).__name__ for word in ("DeepSpeed", "XLA"))
+    ):
         name = "ddp_spawn, ddp_fork or ddp_notebook" if launched_as_copy else type(strategy).__name__
         problems.append(f"the strategy ({name}) is not supported; use one device or strategy='ddp'")
     if "dataloader_iter" in internals.parameters_of(module, "training_step"):
         problems.append("training_step takes dataloader_iter, so a batch cannot be run twice; take `batch`")
     if sum(isinstance(callback, KnobCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-        problems.append("the Trainer has two callbacks that set knobs; keep one STNCallback or ScheduleReplay")
+        problems.append(
+            "the Trainer has two callbacks that set knobs; keep one STNCallback or ScheduleReplay"
+        )
     return problems
 
 
@@ -57,7 +63,7 @@ class KnobCallback(Callback):
             return
         self._release()
         refuse(f"{type(self).__name__} cannot start", trainer_problems(trainer, pl_module))
-        self._prepare_data(trainer)
+        self._prepare(trainer)
         if in_dataset := [knob for knob in self._own_knobs if knob.in_dataset]:
             self._link = WorkerLink(in_dataset)
             self._cleanup.enter_context(internals.training_loader_changed(trainer, self._link.connect))
@@ -95,7 +101,7 @@ class KnobCallback(Callback):
             self.schedule.append(trainer.global_step, self._panel.values)
         self._release()
 
-    def _prepare_data(self, trainer: Trainer) -> None:
+    def _prepare(self, trainer: Trainer) -> None:
         """Runs before Lightning asks for the training loader."""
 
     def _begin(self, trainer: Trainer, batch: Any, batch_idx: int) -> Panel:
@@ -125,7 +131,9 @@ class KnobCallback(Callback):
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             with harness.calls.active():
-                return real_backward(harness.penalised(loss, 1 / trainer.accumulate_grad_batches), *args, **kwargs)
+                return real_backward(
+                    harness.penalised(loss, 1 / trainer.accumulate_grad_batches), *args, **kwargs
+                )
 
         self._cleanup.enter_context(
             internals.overridden(trainer.strategy, training_step=training_step, backward=backward)

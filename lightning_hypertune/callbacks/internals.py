@@ -60,7 +60,7 @@ def validation_loaders(trainer: Trainer) -> list[Any]:
     if loaders is None:
         if not loop._data_source.is_defined():
             return []
-        loaders = loop._data_source.dataloader()  # type: ignore[assignment]
+        loaders = loop._data_source.dataloader()
         if not is_a(loaders, "CombinedLoader"):
             return [] if loaders is None else CombinedLoader(loaders, "sequential").flattened
     assert loaders is not None

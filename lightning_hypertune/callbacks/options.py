@@ -42,7 +42,9 @@ class Options:
     def problems(self) -> list[str]:
         problems = self.selection.argument_problems()
         if not (self.selection.include or self.own_knobs or self.augment or self.add):
-            problems.append("knobs= is empty, so there is nothing to tune; pass 'auto', patterns or Knob objects")
+            problems.append(
+                "knobs= is empty, so there is nothing to tune; pass 'auto', patterns or Knob objects"
+            )
         if self.method not in METHODS:
             problems.append(f"method={self.method!r} is unknown; choose from {', '.join(METHODS)}")
         if not isinstance(self.paper, bool):
@@ -70,14 +72,24 @@ class Options:
         loader = self.val_loader
         is_loader = hasattr(loader, "__iter__") and not isinstance(loader, str)
         if not (loader is None or is_loader or (_is_number(loader, Integral) and loader >= 0)):
-            problems.append(f"val_loader={loader!r} must be a DataLoader, or the index of a validation loader")
+            problems.append(
+                f"val_loader={loader!r} must be a DataLoader, or the index of a validation loader"
+            )
         if self.monitor is not None and not isinstance(self.monitor, str):
             problems.append(f"monitor={self.monitor!r} must be the name of a logged loss")
         return problems
 
 
 def parse_options(
-    knobs: Any, augment: Any, add: Any, exclude: Any, freeze: Any, tie: Any, start: Any, bounds: Any, **rest: Any
+    knobs: Any,
+    augment: Any,
+    add: Any,
+    exclude: Any,
+    freeze: Any,
+    tie: Any,
+    start: Any,
+    bounds: Any,
+    **rest: Any,
 ) -> tuple[Options, list[str]]:
     """The options, and every problem with them."""
     maps = {"start": {} if start is None else start, "bounds": {} if bounds is None else bounds}

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 
 from .internals import is_a
-from ..stn.response import X
 
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
+_GAP_WEIGHT = 0.7
+_TRAVEL = 0.56
+_HIGHEST_LR = 0.1
 
 
 @dataclass
@@ -33,10 +35,19 @@ class Pacing:
         """The expected length of the run, as seen from `step`."""
         if self.planned is not None and not self.may_stop_early:
             return self.planned
-        return min(self.planned or math.inf, step + _OPEN_HALFWAY)  # type: ignore[return-value]
+        return min(self.planned or step + _OPEN_HALFWAY, step + _OPEN_HALFWAY)
 
-    def progress(self, step: int) -> float:
-        return min(1.0, step / self.horizon(step))
+    def gap_weight(self, step: int) -> float:
+        """How much of the training loss's slope to take off the hypergradient.
+
+        Less regularisation always looks better at first, but what the model then memorises cannot be undone.
+        Early rounds therefore mind the gap between the two losses, and late ones the validation loss alone.
+        """
+        return _GAP_WEIGHT * max(0.0, 1 - step / self.horizon(step))
+
+    def knob_lr(self, step: int) -> float:
+        """Noise then moves a knob about equally far in a run of any number of rounds."""
+        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(self.horizon(step) / self.every(step)))
 
     def warm_up(self) -> int:
         return max(1, min(20, self.horizon(0) // 10))
@@ -46,4 +57,6 @@ class Pacing:
         if self.fixed_every is not None:
             return self.fixed_every
         steps = self.horizon(step)
-        return max(1, min(steps // 20, max(X.get("k", 15), round(math.sqrt(steps) / 3))))
+        # A run of unknown length may be short too.
+        fitting = steps // 20 if self.planned is not None else step // 10
+        return max(1, min(fitting, max(15, round(math.sqrt(steps) / 3))))

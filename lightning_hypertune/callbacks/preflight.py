@@ -52,7 +52,10 @@ class Preflight:
                 self._open_validation_data(held_out)
             everything = Panel([[knob] for knob in candidates])
             if self._sources.validation is not None:
-                with self._reported("a validation pass with gradients failed"), everything.held_at(everything.values_off):
+                with (
+                    self._reported("a validation pass with gradients failed"),
+                    everything.held_at(everything.values_off),
+                ):
                     find_loss(self._sources, *self._batch, self._options.monitor)
             if self._options.paper and self._options.method == "delta":
                 with self._reported("paper=True needs forward-mode differentiation, which failed; remove it"):
@@ -85,10 +88,16 @@ class Preflight:
         self._problems += harness.problems
         self._findings.skipped |= harness.skipped
         if any(knob.in_dataset for knob in options.own_knobs):
-            self._sources.reloaded = Batches(self._trainer.train_dataloader, self._sources.seed, workers=False)
+            self._sources.reloaded = Batches(
+                self._trainer.train_dataloader, self._sources.seed, workers=False
+            )
         # A user's own knob replaces the one found on the same attribute, or under the same name.
         taken = {key for knob in options.own_knobs for key in (knob.name, (id(knob.target), knob.attribute))}
-        found = [k for k in harness.found if not {k.name, (id(k.target), k.attribute)} & taken]
+        found = [
+            k
+            for k in harness.found
+            if not {k.name, (id(k.target), k.attribute), (id(k.layer), k.attribute)} & taken
+        ]
         asked = [knob for knob in found if knob.name.removeprefix("augment/") in options.augment]
         harness.found = [knob for knob in found if knob not in asked]
         harness.requested += asked
@@ -104,11 +113,17 @@ class Preflight:
         findings.skipped |= idle
         findings.knobs = [knob for knob in chosen if knob.name not in idle]
         usable = [knob.name for knob in findings.knobs]
-        own = [knob.name for knob in self._options.own_knobs]
-        self._problems += [f"the knob {name!r} is idle: {why}" for name, why in idle.items() if name in own]
+        self._problems += [
+            f"the knob {knob.name!r} is idle: {idle[knob.name]}; check that training_step reads it"
+            + ("" if knob.in_dataset else ", or pass in_dataset=True if the Dataset does")
+            for knob in self._options.own_knobs
+            if knob.name in idle
+        ]
         self._problems += selection.unmatched(usable, findings.skipped, [knob.name for knob in candidates])
         if not reached:
-            self._problems.append("training_step gave no weight a gradient on the first batch; return the loss")
+            self._problems.append(
+                "training_step gave no weight a gradient on the first batch; return the loss"
+            )
         elif all(matches(name, selection.freeze) for name in usable):
             reasons = "".join(f"\n      {name}: {why}" for name, why in list(findings.skipped.items())[:8])
             self._problems.append(
@@ -118,7 +133,9 @@ class Preflight:
         weights = dict(self._sources.passes.module.named_parameters())
         findings.adapted = [name for name in weights if name in reached]
         findings.skipped |= {
-            name: "weight without a gradient: no response" if weight.requires_grad else "frozen weight: no response"
+            name: "weight without a gradient: no response"
+            if weight.requires_grad
+            else "frozen weight: no response"
             for name, weight in weights.items()
             if name not in reached
         }
@@ -131,7 +148,9 @@ class Preflight:
             loader, self._findings.data = options.val_loader, "the tuner's own loader"
         else:
             if trainer.limit_val_batches == 0:
-                raise SetupError(f"Trainer(limit_val_batches=0) turns validation off; remove it, or {_NO_DATA}")
+                raise SetupError(
+                    f"Trainer(limit_val_batches=0) turns validation off; remove it, or {_NO_DATA}"
+                )
             # A second loader often holds the test set, which must not be tuned on unasked.
             loaders, index = internals.validation_loaders(trainer), options.val_loader or 0
             if not loaders:
@@ -141,7 +160,9 @@ class Preflight:
             loader, passes.dataloader_idx = loaders[index], index
             self._findings.data = "the validation loader"
             if len(loaders) > 1:
-                self._findings.data = f"validation loader {index} of {len(loaders)} (val_loader= picks another)"
+                self._findings.data = (
+                    f"validation loader {index} of {len(loaders)} (val_loader= picks another)"
+                )
         self._sources.validation = Batches(
             loader,
             self._sources.seed,
@@ -153,7 +174,9 @@ class Preflight:
 
     def _try_linearising(self, panel: Panel) -> None:
         sources, passes = self._sources, self._sources.passes
-        sources.output_layer = output_layer(passes.module, lambda: passes.train(*self._batch, passes.copies(), 0))
+        sources.output_layer = output_layer(
+            passes.module, lambda: passes.train(*self._batch, passes.copies(), 0)
+        )
         copies = passes.copies()
         weights = {name: copies[id(p)] for name, p in passes.module.named_parameters() if id(p) in copies}
         Round(sources, panel, *self._batch, 0).train_linearised(panel.positions, weights)

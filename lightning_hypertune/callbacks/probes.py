@@ -28,7 +28,9 @@ def _jittered(sources: Sources) -> dict[str, Tensor]:
     return weights
 
 
-def find_idle(sources: Sources, knobs: Sequence[Knob], batch: Any, batch_idx: int) -> tuple[dict[str, str], set[str]]:
+def find_idle(
+    sources: Sources, knobs: Sequence[Knob], batch: Any, batch_idx: int
+) -> tuple[dict[str, str], set[str]]:
     """Why each knob that does not change the training gradient is idle, and which weights have a gradient."""
     passes = sources.passes
     panel = Panel([[knob] for knob in knobs])
@@ -53,7 +55,9 @@ def find_idle(sources: Sources, knobs: Sequence[Knob], batch: Any, batch_idx: in
         base = gradient(number, low)
         # Some GPU kernels do not repeat exactly.
         noise = 4 * (gradient(number, low) - base).abs().max() if unproved else 0.0
-        changes = [(gradient(number, low | {k.name: k.scale.value(0.75)}) - base).abs().max() for k in unproved]
+        changes = [
+            (gradient(number, low | {k.name: k.scale.value(0.75)}) - base).abs().max() for k in unproved
+        ]
         if unproved:
             live = (torch.stack(changes) > noise).float()
             passes.average([live])
@@ -65,10 +69,9 @@ def find_idle(sources: Sources, knobs: Sequence[Knob], batch: Any, batch_idx: in
 
 def _why_idle(knob: Knob) -> str:
     if knob.layer is not None and not knob.layer.training:
-        return "its layer is in eval mode, as from_pretrained leaves it; call .train() on the model before fit"
-    if knob.layer is None and type(knob.target).__module__.partition(".")[0] != "lightning_hypertune":
-        if not knob.in_dataset and knob.kind != "augment":
-            return "changing it does not change the training gradient (if a Dataset reads it, pass in_dataset=True)"
+        return (
+            "its layer is in eval mode, as from_pretrained leaves it; call .train() on the model before fit"
+        )
     return "changing it does not change the training gradient"
 
 

@@ -31,8 +31,8 @@ class Sources:
     reloaded: Batches | None = None
     output_layer: nn.Module | None = None
 
-    def seed_of(self, number: int) -> int:
-        return (self.seed + 1_000_003 * number + 7_919 * self.passes.trainer.global_rank) % 2**62
+    def seed_of(self, step: int) -> int:
+        return (self.seed + 1_000_003 * step + 7_919 * self.passes.trainer.global_rank) % 2**62
 
 
 @dataclass
@@ -43,7 +43,8 @@ class Round:
     panel: Panel
     batch: Any
     batch_idx: int
-    number: int
+    step: int
+    number: int = 0
 
     def train(self, positions: Sequence[float], weights: Weights) -> None:
         self.train_at(self.panel.values_at(positions), weights)
@@ -98,7 +99,7 @@ class Round:
 
     @property
     def _seed(self) -> int:
-        return self.sources.seed_of(self.number)
+        return self.sources.seed_of(self.step)
 
     def _training_batch(self) -> Any:
         passes, reloaded = self.sources.passes, self.sources.reloaded
@@ -106,7 +107,7 @@ class Round:
             return self.batch
         reseed(self._seed + 1, passes.device)
         with passes.sandbox(passes.module):
-            return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.number)), 0)
+            return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.step)), 0)
 
     def _by_id(self, weights: Weights) -> dict[int, Tensor]:
         named = self.sources.passes.module.named_parameters()

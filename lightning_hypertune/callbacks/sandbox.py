@@ -38,7 +38,9 @@ def _holds_state(kind: type) -> bool:
     if issubclass(kind, Sampler):
         return True
     bases = [base.__module__ for base in kind.__mro__[:-1]]
-    if any(base.startswith(("lightning.", "pytorch_lightning.", "torch.utils.", "torch._")) for base in bases):
+    if any(
+        base.startswith(("lightning.", "pytorch_lightning.", "torch.utils.", "torch._")) for base in bases
+    ):
         return False
     return kind.__module__.partition(".")[0] not in _SERVICES
 
@@ -145,17 +147,19 @@ class Sandbox:
         elif isinstance(value, np.ndarray):
             result = value if share and value.size > _MOST_ELEMENTS else value.copy()
         elif isinstance(value, torch.Generator | np.random.RandomState):
-            self._undo.append(partial(value.set_state, value.get_state()))
+            self._undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             self._undo.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, np.random.Generator):
             self._undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        elif _holds_state(type(value)) and hasattr(value, "__dict__"):
+        elif hasattr(value, "__dict__") and _holds_state(type(value)):  # type: ignore[arg-type]
             self._entries(vars(value), depth, share)
         self._seen[id(value)] = result
         return result
 
-    def _entries(self, entries: dict[Any, Any], depth: int, share: bool, skip: frozenset[str] = frozenset()) -> None:
+    def _entries(
+        self, entries: dict[Any, Any], depth: int, share: bool, skip: frozenset[str] = frozenset()
+    ) -> None:
         saved = dict(entries.items())
         self._undo.append(partial(_refill, entries, saved))
         # A module's tables of parameters, buffers and children are looked into at any length.
@@ -171,7 +175,9 @@ class Sandbox:
         """The stand-ins for a sequence's items, or None if they need none."""
         if len(items) > _MOST_ITEMS:
             return None
-        stand_ins = [item if type(item) in _ATOMS else self._isolate(item, depth + 1, share) for item in items]
+        stand_ins = [
+            item if type(item) in _ATOMS else self._isolate(item, depth + 1, share) for item in items
+        ]
         return stand_ins if any(new is not old for new, old in zip(stand_ins, items, strict=True)) else None
 
     def _tensor(self, tensor: Tensor, share: bool) -> Tensor:

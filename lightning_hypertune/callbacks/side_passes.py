@@ -37,7 +37,9 @@ class SidePasses:
         self.sandbox = Sandbox()
         self.device = trainer.strategy.root_device
         self.dataloader_idx = 0
-        self._arity = {h: len(internals.parameters_of(self.module, h)) for h in ("training_step", "validation_step")}
+        self._arity = {
+            h: len(internals.parameters_of(self.module, h)) for h in ("training_step", "validation_step")
+        }
         self._initial_hidden: list[tuple[nn.Module, str, Any]] = []
         self._result = StepResult()
 
@@ -80,7 +82,7 @@ class SidePasses:
                 # With running statistics, rescaling the weights before a BatchNorm would look like a gain.
                 # cuDNN's RNNs have no backward pass in eval mode.
                 if isinstance(layer, nn.RNNBase):
-                    vars(layer).update(training=layer.weight_hh_l0.is_cuda, dropout=0.0)  # type: ignore[union-attr]
+                    vars(layer).update(training=layer.weight_hh_l0.is_cuda, dropout=0.0)
                 elif not isinstance(layer, _BatchNorm):
                     vars(layer)["training"] = False
             for layer, name, value in self._initial_hidden:
@@ -122,7 +124,9 @@ class SidePasses:
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         if self.trainer.world_size > 1:
-            joined = self.trainer.strategy.reduce(torch.cat([t.reshape(-1) for t in tensors]), reduce_op="mean")
+            joined = self.trainer.strategy.reduce(
+                torch.cat([t.reshape(-1) for t in tensors]), reduce_op="mean"
+            )
             for tensor, part in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 

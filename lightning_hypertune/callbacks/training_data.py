@@ -13,6 +13,7 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    get_worker_info,
 )
 
 from ..errors import SetupError
@@ -41,7 +42,9 @@ def _with_examples(loader: DataLoader[Any], indices: list[int], *, held_out: boo
         sampler = RandomSampler(dataset, old.replacement, old._num_samples, old.generator)
     elif isinstance(old, SubsetRandomSampler) and not held_out:
         sampler = RandomSampler(dataset, generator=old.generator)
-    batches = None if loader.batch_size is None else BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    batches = (
+        None if loader.batch_size is None else BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    )
     return _changed(loader, dataset=dataset, sampler=sampler, batch_sampler=batches)
 
 
@@ -59,13 +62,19 @@ def hold_out(loader: Any, share: float) -> tuple[Any, Any]:
         again = [list(batch) for batch in copy.deepcopy(loader.batch_sampler)]
         used = [index for batch in batches for index in batch]
         if batches != again or len(set(used)) != len(used) or _keeps_state(loader.batch_sampler, batches):
-            raise SetupError(f"holdout= cannot split a batch sampler that shuffles or repeats examples; {remedy}")
+            raise SetupError(
+                f"holdout= cannot split a batch sampler that shuffles or repeats examples; {remedy}"
+            )
         kept = len(batches) - _count(len(batches), share)
         return _changed(loader, batch_sampler=batches[:kept]), _changed(loader, batch_sampler=batches[kept:])
     sampler = loader.sampler
     if type(sampler) not in (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
         raise SetupError(f"holdout= cannot split the examples of a {type(sampler).__name__}; {remedy}")
-    pool = sorted({int(i) for i in sampler.indices}) if type(sampler) is SubsetRandomSampler else range(len(loader.dataset))
+    pool = (
+        sorted({int(i) for i in sampler.indices})
+        if type(sampler) is SubsetRandomSampler
+        else range(len(loader.dataset))
+    )
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0)).tolist()
     count = _count(len(pool), share)
     stay, aside = ([pool[i] for i in sorted(part)] for part in (order[count:], order[:count]))
@@ -90,7 +99,9 @@ class _AfterSync:
         self._link, self._function = link, function
 
     def __call__(self, argument: Any) -> Any:
-        self._link.receive()
+        # Side passes load batches in the main process, at strengths of their own.
+        if get_worker_info() is not None:
+            self._link.receive()
         return None if self._function is None else self._function(argument)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-_THE_LOSS = re.compile(r"((val|valid|validation|dev|eval)[\W_]*)?loss([\W_]*(val|valid|step|\d+))?", re.IGNORECASE)
+_THE_LOSS = re.compile(
+    r"((val|valid|validation|dev|eval)[\W_]*)?loss([\W_]*(val|valid|step|\d+))?", re.IGNORECASE
+)
 _A_LOSS = re.compile(r"loss|(^|[\W_])(nll|mse|rmse|mae|ce|bce|xent|cross_entropy)($|[\W_])", re.IGNORECASE)
 RETURNED = ""
 
@@ -23,7 +25,10 @@ class StepResult:
         return {
             name: value
             for name, value in {**returned, **self.logged}.items()
-            if isinstance(name, str) and isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad
+            if isinstance(name, str)
+            and isinstance(value, Tensor)
+            and value.numel() == 1
+            and value.requires_grad
         }
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .dropout import HIGHEST_RATE
+from .dropout import HIGHEST_RATE, drop
 from .knob import Knob, Setting
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -20,27 +19,27 @@ def layers_of(model: nn.Module, kinds: Any) -> dict[str, Any]:
 
 
 def _mask(like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
-    return functional.dropout(like.new_ones(shape), rate)
+    return drop(like.new_ones(shape), rate)
 
 
 def insert_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
-    """Drop the inputs of each hidden linear layer; failing those, of hidden convolutions or the only layer."""
+    """Drop the inputs of hidden linear layers; failing those, of hidden convolutions or the only layer."""
     layers = list(layers_of(model, (nn.Linear, nn.Embedding, nn.RNNBase, *_CONVOLUTIONS)).items())
-    chosen = (
+    chosen: list[tuple[str, Any]] = (
         [(path, layer) for path, layer in layers[1:] if isinstance(layer, nn.Linear)]
         or [(path, layer) for path, layer in layers[1:] if isinstance(layer, _CONVOLUTIONS)]
         or [(path, layer) for path, layer in layers[:1] if isinstance(layer, (nn.Linear, *_CONVOLUTIONS))]
     )
 
-    def drop(rate: Setting, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (rate.value and args):
+    def before(rate: Setting, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not (rate.value and layer.training and args):
             return args
-        return (functional.dropout(args[0], rate.value, layer.training), *args[1:])
+        return (drop(args[0], rate.value), *args[1:])
 
     knobs = []
     for path, layer in chosen:
         rate = Setting()
-        hooks.enter_context(layer.register_forward_pre_hook(partial(drop, rate)))
+        hooks.enter_context(layer.register_forward_pre_hook(partial(before, rate)))
         knobs.append(rate.knob(f"dropout/{path}.input", HIGHEST_RATE, layer=layer))
     return knobs
 
@@ -104,7 +103,7 @@ def weight_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
         if rate.value and rnn.training:
             rnn._update_flat_weights()
             rnn._flat_weights = [
-                functional.dropout(getattr(rnn, name), rate.value) if "weight_hh" in name else getattr(rnn, name)
+                drop(getattr(rnn, name), rate.value) if "weight_hh" in name else getattr(rnn, name)
                 for name in rnn._flat_weights_names
             ]
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -10,13 +11,13 @@ from torch.optim import Optimizer
 
 from .knob import Knob
 
-Style = Literal["coupled", "decoupled"]
+Style = Literal["plain", "coupled", "decoupled"]
 
 
 def decay_style(optimizer: Optimizer) -> Style | None:
     """Find what `weight_decay` does by stepping a toy copy of the optimizer; None if it does nothing.
 
-    Decay is "coupled" if it acts like the gradient decay * W, as in SGD and Adam. It is "decoupled" if
+    Decay acts like the gradient decay * W in SGD ("plain") and in Adam ("coupled"). It is "decoupled" if
     it bypasses an adaptive step size, as in AdamW.
     """
     accepted = inspect.signature(type(optimizer)).parameters
@@ -40,8 +41,9 @@ def decay_style(optimizer: Optimizer) -> Style | None:
         return None
     if effect_on_small == 0:
         return None
-    adaptive = abs(large) < 10 * abs(small)
-    return "decoupled" if adaptive and abs(effect_on_large / effect_on_small - 1) < 0.1 else "coupled"
+    if abs(large) > 10 * abs(small):
+        return "plain"
+    return "decoupled" if abs(effect_on_large / effect_on_small - 1) < 0.1 else "coupled"
 
 
 class _Group:
@@ -53,7 +55,7 @@ class _Group:
 
     @property
     def weight_decay(self) -> float:
-        return float(self._optimizer.param_groups[self._index]["weight_decay"])
+        return self._optimizer.param_groups[self._index]["weight_decay"]
 
     @weight_decay.setter
     def weight_decay(self, value: float) -> None:
@@ -83,8 +85,10 @@ class WeightDecay:
         for index in tuned:
             name = "weight_decay" if len(tuned) == 1 else f"weight_decay/{index}"
             target = _Group(self.optimizer, index)
-            high = max(self._highest(groups[index], steps), 4 * target.weight_decay)
+            high, decades = self._span(groups[index], steps)
+            high = max(high, 4 * float(target.weight_decay))
             knobs.append(Knob(target, "weight_decay", name=name, range=(0.0, high), scale="log"))
+            knobs[-1].scale = replace(knobs[-1].scale, decades=decades)
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups
@@ -92,12 +96,16 @@ class WeightDecay:
         }
         return knobs, skipped
 
-    def _highest(self, group: Mapping[str, float], steps: int) -> float:
+    def _span(self, group: Mapping[str, float], steps: int) -> tuple[float, int]:
+        """The highest decay, and how many decades below it still have an effect."""
         if self.style == "coupled":
-            return 0.1
-        # Decoupled decay shrinks weights by exp(-decay * summed rates) over the run.
+            return 1.0, 4
+        # The other two shrink the weights by exp(-decay * summed rates) over the run.
         rate = max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
-        return float(f"{min(10.0, 10.0 / max(rate * max(steps, 100), 1e-12)):.1g}")
+        rate /= max(1 - group.get("momentum", 0.0), 0.01)
+        exponent, decades = (10.0, 2) if self.style == "decoupled" else (300.0, 3)
+        highest = min(10.0, exponent / max(rate * max(steps, 1000), 1e-12))
+        return float(f"{highest:.1g}"), decades
 
     @torch.no_grad()
     def add_gradient(self, stand_ins: Mapping[int, Tensor]) -> None:
@@ -115,7 +123,7 @@ class WeightDecay:
                 if weight is None or weight.grad is None:
                     continue
                 state = self.optimizer.state.get(parameter, {})
-                if self.style == "coupled":
+                if self.style != "decoupled":
                     weight.grad.add_(weight, alpha=decay)
                 elif "exp_avg_sq" in state and "betas" in group and "step" in state:
                     correction = 1 - group["betas"][1] ** state["step"]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .knob import Knob
 
@@ -40,7 +41,27 @@ def find_dropout(model: nn.Module) -> list[Knob]:
     return knobs
 
 
+def drop(input: Tensor, rate: float) -> Tensor:
+    """`F.dropout` in train mode. On the CPU it draws 16 bits an element, and is several times faster."""
+    if input.device.type != "cpu" or input.is_nested:
+        return functional.dropout(input, rate)
+    count, levels = input.numel(), 2**16
+    words = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    dropped = min(round(rate * levels), levels - 1)
+    kept = words.view(torch.int16)[:count].view(input.shape).float().ge_(dropped - levels // 2)
+    return input * kept.mul_(levels / (levels - dropped)).to(input.dtype)
+
+
+class _FastDropout(nn.Dropout):
+    """Keeps a model whose rates rise from 0 from paying for torch's dropout."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return drop(input, self.p) if self.training and self.p else input
+
+
 class _TensorRateDropout(nn.Dropout):
+    """Inside `torch.compile`, each new float would compile the model again. A tensor's value does not."""
+
     rate: Tensor
     shared_dimensions: int
 
@@ -52,36 +73,38 @@ class _TensorRateDropout(nn.Dropout):
         return input * ((draw >= self.rate) / (1 - self.rate)).to(input.dtype)
 
 
-class CompiledDropout:
-    """Sets a dropout layer inside `torch.compile`, where each new float would compile the model again.
+class SwappedDropout:
+    """Sets a dropout layer's rate. Away from the author's rate, the layer has a class made for tuning."""
 
-    Away from the author's rate the layer's class is swapped for one that reads the rate from a tensor.
-    """
-
-    def __init__(self, layer: Any, device: torch.device) -> None:
+    def __init__(self, layer: Any, device: torch.device, *, compiled: bool) -> None:
         self._layer = layer
         self._class = type(layer)
-        self._value = layer.p
-        self._rate = torch.zeros((), device=device)
+        self._authored = self._value = layer.p
+        self._rate = torch.zeros((), device=device) if compiled else None
+        if compiled:
+            vars(layer).update(rate=self._rate, shared_dimensions=_SHARED_DIMENSIONS[self._class])
 
     @staticmethod
-    def supports(layer: nn.Module | None) -> bool:
-        return type(layer) in _SHARED_DIMENSIONS
+    def supports(layer: nn.Module | None, *, compiled: bool) -> bool:
+        return type(layer) in (_SHARED_DIMENSIONS if compiled else [nn.Dropout])
 
     @property
     def p(self) -> float:
-        return self._value
+        return self._layer.p if self._rate is None else self._value
 
     @p.setter
     def p(self, value: float) -> None:
-        self._value = value
-        self._rate.fill_(value)
-        self._layer.__class__ = self._class if value == self._layer.p else _TensorRateDropout
-        vars(self._layer).update(rate=self._rate, shared_dimensions=_SHARED_DIMENSIONS[self._class])
+        if self._rate is None:
+            self._layer.p = value
+        else:
+            self._value = value
+            self._rate.fill_(value)
+        swapped = _FastDropout if self._rate is None else _TensorRateDropout
+        self._layer.__class__ = self._class if value == self._authored else swapped
 
     def restore(self) -> None:
         """Give the layer back its class, with the tuned rate."""
         self._layer.__class__ = self._class
-        self._layer.p = self._value
-        for added in ("rate", "shared_dimensions"):
-            vars(self._layer).pop(added, None)
+        if self._rate is not None:
+            self._layer.p = self._value
+            del self._layer.rate, self._layer.shared_dimensions

@@ -39,6 +39,10 @@ def in_compiled_code() -> bool:
     return False
 
 
+def _called_by_dispatch(caller: FrameType) -> bool:
+    return caller.f_code.co_name == "__torch_function__"
+
+
 @dataclass
 class _Site:
     name: str
@@ -125,7 +129,9 @@ class FunctionalCalls:
         if "label_smoothing" not in names:
             self._smoothing = None
         self._patches = [
-            patch for patch in self._patches if (self._smoothing if patch[2] is _CROSS_ENTROPY else self._sites)
+            patch
+            for patch in self._patches
+            if (self._smoothing if patch[2] is _CROSS_ENTROPY else self._sites)
         ]
 
     def _wrap_dropout(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -155,6 +161,9 @@ class FunctionalCalls:
 
     def _wrap_cross_entropy(self) -> Callable[..., Tensor]:
         def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+            # Under a tracing mode the real function calls itself again, by the name that is patched.
+            if not torch.compiler.is_dynamo_compiling() and _called_by_dispatch(sys._getframe(1)):
+                return _CROSS_ENTROPY(*args, **kwargs)
             kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
             given = kwargs.pop("label_smoothing", 0.0)
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):

@@ -12,7 +12,7 @@ from .added_dropout import embedding_dropout, insert_dropout, layers_of, variati
 from .augment import AUGMENTATIONS, Augment
 from .batch_images import Path, find_images, replace_images
 from .decay import WeightDecay
-from .dropout import CompiledDropout, find_dropout
+from .dropout import SwappedDropout, find_dropout
 from .functional import FunctionalCalls, in_compiled_code
 from .knob import Knob
 from .panel import Panel
@@ -32,7 +32,9 @@ _PENALTIES: dict[str, Callable[[nn.Module, ExitStack], Penalty]] = {
 }
 REGULARISERS = (*_DROPOUTS, *_PENALTIES)
 
-_COMPILED = "each change would make torch.compile compile again; use an nn.Dropout layer, or do not compile it"
+_COMPILED = (
+    "each change would make torch.compile compile again; use an nn.Dropout layer, or do not compile it"
+)
 
 
 def _augment_knobs(augment: Augment, suffix: str = "") -> list[Knob]:
@@ -57,7 +59,9 @@ class Harness:
         problems: Requests that cannot be met.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, device: torch.device, cleanup: ExitStack) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, device: torch.device, cleanup: ExitStack
+    ) -> None:
         self.found: list[Knob] = []
         self.requested: list[Knob] = []
         self.skipped: dict[str, str] = {}
@@ -137,8 +141,8 @@ class Harness:
         kept = []
         for knob in knobs:
             compiled = knob.layer in self._compiled_layers
-            if compiled and CompiledDropout.supports(knob.layer):
-                knob.target = CompiledDropout(knob.layer, self._device)
+            if SwappedDropout.supports(knob.layer, compiled=compiled):
+                knob.target = SwappedDropout(knob.layer, self._device, compiled=compiled)
                 self._cleanup.callback(knob.target.restore)
             elif compiled or knob.name in self.calls.compiled:
                 self.skipped[knob.name] = _COMPILED

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import MutableMapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -67,6 +68,21 @@ class Knob:
         """Knobs of one kind do the same job in different places."""
         return self.name.partition("/")[0]
 
+    @property
+    def family(self) -> str:
+        """Kinds that act alike, and so share a response and most of their step."""
+        return next((end for end in ("dropout", "penalty") if self.kind.endswith(end)), self.kind)
+
+    def impossible(self, value: float) -> str:
+        """Why the knob cannot take a value under any bounds, or the empty string."""
+        if value < 0 <= self.scale.low:
+            return "it cannot be negative"
+        if value >= 1 and self.family in ("dropout", "label_smoothing"):
+            return "a rate must stay below 1"
+        if self.kind == "augment" and value > self.scale.high:
+            return f"it cannot exceed {self.scale.high:g}"
+        return ""
+
     def get(self) -> float:
         value = self._held()
         return value.item() if isinstance(value, Tensor) else value
@@ -122,8 +138,9 @@ class Setting:
     def __init__(self, value: float = 0.0) -> None:
         self.value = value
 
-    def knob(self, name: str, high: float, *, layer: nn.Module | None = None, log: bool = False) -> Knob:
-        scale: Literal["linear", "log"] = "log" if log else "linear"
-        knob = Knob(self, "value", name=name, range=(0.0, max(high, self.value)), scale=scale)
+    def knob(self, name: str, high: float, *, layer: nn.Module | None = None, decades: int = 0) -> Knob:
+        """A knob from 0 to `high`: linear, or logarithmic over the top `decades`."""
+        knob = Knob(self, "value", name=name, range=(0.0, max(high, self.value)))
+        knob.scale = replace(knob.scale, log=decades > 0, decades=decades)
         knob.layer = layer
         return knob

@@ -34,7 +34,7 @@ class L1Penalty(Penalty):
     def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
         super().__init__()
         self._model = model
-        self.knobs = [self.knob("l1", 1e-3, log=True)]
+        self.knobs = [self.knob("l1", 1e-2, decades=4)]
 
     def terms(self) -> Sequence[Tensor]:
         return [w.abs().sum() for w in self._model.parameters() if w.requires_grad and w.dim() > 1]
@@ -50,7 +50,7 @@ class ActivationPenalty(Penalty):
         super().__init__()
         for rnn in list(layers_of(model, nn.RNNBase).values())[-1:]:
             hooks.enter_context(rnn.register_forward_hook(self._note, prepend=self.before_dropout))
-            self.knobs = [self.knob(self.name, 10.0, layer=rnn, log=True)]
+            self.knobs = [self.knob(self.name, 10.0, layer=rnn, decades=2)]
 
     def _note(self, rnn: nn.RNNBase, args: Any, output: tuple[Any, Any]) -> None:
         if self.watching(rnn):
@@ -89,7 +89,7 @@ class JacobianPenalty(Penalty):
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(self._note_input))
             hooks.enter_context(layer.register_forward_hook(self._note_output))
-        self.knobs = [self.knob("jacobian", 1.0, layer=layer, log=True) for layer in layers[:1]]
+        self.knobs = [self.knob("jacobian", 10.0, layer=layer, decades=4) for layer in layers[:1]]
 
     def _note_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.seen or not (self.watching(layer) and args):

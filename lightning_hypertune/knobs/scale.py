@@ -4,9 +4,6 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-# A log scale that starts at 0 spans this many decades below its top, and is linear beneath them.
-DECADES = 3
-
 
 @dataclass(frozen=True)
 class Scale:
@@ -14,6 +11,8 @@ class Scale:
     high: float
     log: bool = False
     integer: bool = False
+    # A log scale that starts at 0 spans this many decades below its top, and is linear beneath them.
+    decades: int = 3
 
     def problems(self) -> list[str]:
         ends = (self.low, self.high)
@@ -59,4 +58,4 @@ class Scale:
     def _offset(self) -> float:
         if self.low > 0:
             return 0.0
-        return 1.0 if self.integer else self.high / 10**DECADES
+        return 1.0 if self.integer else self.high / 10**self.decades

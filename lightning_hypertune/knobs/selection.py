@@ -60,6 +60,9 @@ class Selection:
             problems.append(f"{argument}={pattern!r} matches no usable knob ({remedy})")
         return problems
 
+    def is_bounded(self, name: str) -> bool:
+        return matches(name, self.bounds)
+
     def adjust(self, knobs: Sequence[Knob]) -> list[str]:
         """Give the knobs their bounds and starts, without setting them. Returns the problems."""
         problems = []
@@ -68,11 +71,7 @@ class Selection:
                 if not matches(knob.name, [pattern]):
                     continue
                 scale = replace(knob.scale, low=low, high=high)
-                faults = scale.problems()
-                if low < 0 <= knob.scale.low:
-                    faults.append("it cannot be negative")
-                if high >= 1 and (knob.kind.endswith("dropout") or knob.kind == "label_smoothing"):
-                    faults.append("a rate must stay below 1")
+                faults = [*scale.problems(), *filter(None, map(knob.impossible, (low, high)))]
                 problems += [f"bounds for {knob.name}: {fault}" for fault in faults]
                 if not faults:
                     knob.scale = scale

@@ -17,9 +17,15 @@ def _range(knob: Knob) -> str:
     return f"{scale.low:g} to {scale.high:g}" + ", log" * scale.log + ", integer" * scale.integer
 
 
-def opening(knobs: Collection[Knob], frozen: Collection[Knob], loss: str, skipped: Mapping[str, str], pace: str) -> str:
+def opening(
+    knobs: Collection[Knob], frozen: Collection[Knob], loss: str, skipped: Mapping[str, str], pace: str
+) -> str:
     rows = [(k.name, f"{k.get():.3g}", "frozen" if k in frozen else _range(k)) for k in knobs]
-    lines = [f"STNCallback: {pace}", *_table([("knob", "start", "range"), *rows]), f"  Validation loss: {loss}"]
+    lines = [
+        f"STNCallback: {pace}",
+        *_table([("knob", "start", "range"), *rows]),
+        f"  Validation loss: {loss}",
+    ]
     by_reason: dict[str, list[str]] = {}
     for name, reason in skipped.items():
         by_reason.setdefault(reason, []).append(name)
@@ -29,7 +35,9 @@ def opening(knobs: Collection[Knob], frozen: Collection[Knob], loss: str, skippe
     return "\n".join(lines)
 
 
-def closing(knobs: Collection[Knob], start: Mapping[str, float], rounds: int, skipped: int, share: float) -> str:
+def closing(
+    knobs: Collection[Knob], start: Mapping[str, float], rounds: int, skipped: int, share: float
+) -> str:
     rows = [
         (k.name, f"{start[k.name]:.3g}", f"{k.get():.3g}", "at its upper bound" * (k.get() >= k.scale.high))
         for k in knobs

@@ -1,66 +1,145 @@
-"""Hypergradients from a learned response: STN, centred STN and Delta-STN."""
+"""Hypergradients from a learned response: Delta-STN, the centred STN and the STN."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from .response import HyperWeight, gate_axes, X
+
+from ..knobs.panel import Panel
+from .objective import Objective, Weights
+from .perturbation import Perturbation
+from .response import Response
+
+# The uncentred STN's weights are W0 + D(positions - _ORIGIN). The middle of a range is the papers' 0.
+_ORIGIN = 0.5
+
+
+def _negate(weights: Weights, factor: float = 1.0) -> None:
+    """Gradients accumulate, so after this the next pass leaves a difference without a second buffer."""
+    gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
+    if gradients:
+        torch._foreach_mul_(gradients, -factor)
 
 
 class Estimator:
-    def __init__(self, model, panel, method, paper):
-        self.model = model
-        kinds = [g[0].kind for g in panel.groups]
-        mode = X.get("blocks", "kind")
-        keys = {"one": [0] * len(kinds), "kind": kinds, "knob": list(range(len(kinds)))}[mode]
-        order = list(dict.fromkeys(keys))
-        self.member = torch.tensor([[float(k == o) for o in order] for k in keys])
-        self.radius = torch.tensor([max(X.get("s", 0.12), g[0].scale.least_radius) for g in panel.groups], dtype=torch.float64)
-        self.layers = {}
-        self.axes = gate_axes(model)
-        self.count = 0
+    """The methods differ only in the gradient that the response learns from.
+
+    With c the knobs and e their offset, it is the training gradient:
+        "delta":    at (c + e, W + D(e)) minus that at (c - e, W - D(e)), under one random state; with
+                    `paper`, at c + e of the network linearised in D(e) (Bae and Grosse, 2020);
+        "centered": at (c + e, W + D(e));
+        "stn":      the same, but the response is credited with all of c + e, not only e. The model's own
+                    parameters hold W = W0 + D(c), so they move with the response and with the knobs.
+    """
+
+    def __init__(self, model: nn.Module, panel: Panel, method: str, seed: int, *, paper: bool) -> None:
+        self._method = method
+        self._paper = paper
+        self.response = Response(model, panel.families, averaged=not paper and method != "stn")
+        least = [max(knob.scale.least_radius for knob in group) for group in panel.groups]
+        self.perturbation = Perturbation(least, seed, learned=paper)
+        self._draws = 0
 
     @torch.no_grad()
-    def round(self, objective, positions, gap, generator):
-        real = {n: p for n, p in self.model.named_parameters() if p.requires_grad and p.is_floating_point()}
-        for n, p in real.items():
-            if n not in self.layers:
-                self.layers[n] = HyperWeight(p, self.axes.get(id(p), 0), self.member)
-        weights = {n: p.detach().clone().requires_grad_() for n, p in real.items()}
-        def grads():
-            return {n: w.grad for n, w in weights.items() if w.grad is not None}
+    def round(
+        self, objective: Objective, positions: Sequence[float], gap: float | None
+    ) -> list[float] | None:
+        """Return the hypergradient of (validation loss - gap * training loss), and train the response.
+
+        With `gap=None` only the response is trained, and the list is empty. If anything is not finite,
+        nothing changes and None is returned.
+        """
+        self._draws += 1
+        real = self.response.weights()
+        weights = {name: weight.detach().clone().requires_grad_() for name, weight in real.items()}
+        here = torch.tensor(positions, dtype=torch.float64)
+        probe = self.perturbation.draw(self._draws, stream=1) if self._paper else None
+
+        # First, because a response that has just learned from a batch overlaps with that batch's noise.
+        slopes = [] if gap is None else [self._hypergradient(objective, weights, gap, probe)]
+        offset = self._training_gradient(objective, real, weights, here)
+        layers = self.response.layers
+        gradients = {
+            name: layers[name].part(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+            for name, weight in weights.items()
+        }
+        objective.average([*slopes, *gradients.values()])
+        size = torch.stack([norm.float() for norm in torch._foreach_norm(list(gradients.values()))]).sum()
+        read = torch.cat([*slopes, size[None]]).cpu()
+        if not read.isfinite().all():
+            return None
+
+        self._learn(real, gradients, here, offset)
+        if probe is not None and slopes:
+            self.perturbation.learn(probe, read[:-1])
+        return read[:-1].tolist()
+
+    @torch.no_grad()
+    def follow(self, old: Sequence[float], new: Sequence[float]) -> None:
+        """Call it when the knobs move."""
+        if self._method == "stn":
+            self.response.add_shift(self.response.weights(), torch.tensor(new) - torch.tensor(old))
+
+    def state_dict(self) -> dict[str, Any]:
+        perturbation = {"scale": self.perturbation.scale, "power": self.perturbation.power}
+        return {"response": self.response.state_dict(), "draws": self._draws, **perturbation}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.response.load_state_dict(state["response"])
+        self._draws = state["draws"]
+        self.perturbation.scale, self.perturbation.power = state["scale"].cpu(), state["power"].cpu()
+
+    def _hypergradient(
+        self, objective: Objective, weights: Weights, gap: float, probe: Tensor | None
+    ) -> Tensor:
+        if probe is not None:
+            self.response.add_shift(weights, probe)
         if gap:
             objective.validate_on_training_batch(weights)
-            torch._foreach_mul_(list(grads().values()), -gap)
+            _negate(weights, gap)
         objective.validate(weights)
-        h = sum(self.layers[n].hypergradient(g) for n, g in grads().items())
-        for w in weights.values():
-            w.grad = None
-        K = len(positions)
-        if X.get("hadamard"):
-            N = 1 << max(K - 1, 0).bit_length()
-            if self.count % N == 0:
-                H = torch.ones(1, 1, dtype=torch.float64)
-                while len(H) < N:
-                    H = torch.cat([torch.cat([H, H], 1), torch.cat([H, -H], 1)])
-                self.design = H[torch.randperm(N, generator=generator)][:, torch.randperm(N, generator=generator)[:K]] * (torch.randint(2, (K,), generator=generator) * 2 - 1)
-            e = self.design[self.count % N]
-        else:
-            e = torch.randint(2, (K,), generator=generator) * 2 - 1
-        self.count += 1
-        offset = self.radius * e
-        centre = torch.tensor(positions, dtype=torch.float64).clamp(self.radius, 1 - self.radius)
-        for sign in (-1, 1):
-            for n, w in weights.items():
-                self.layers[n].shift(real[n], sign * offset, w)
-            objective.train((centre + sign * offset).tolist(), weights)
-            if sign == -1:
-                torch._foreach_neg_(list(grads().values()))
-        g = grads()
-        if not (h.isfinite().all() and torch.stack(torch._foreach_norm(list(g.values()))).isfinite().all()):
-            return None
-        for n, d in g.items():
-            self.layers[n].learn(real[n], d, offset, X.get("s", 0.12))
-        return h.tolist()
+        layers = self.response.layers
+        total = torch.zeros_like(next(iter(layers.values())).gates[0])
+        for name, weight in weights.items():
+            if weight.grad is not None:
+                total += layers[name].hypergradient(weight.grad)
+                weight.grad = None
+        return total
 
-    def moved(self, old, new): pass
-    def state_dict(self): return {}
-    def load_state_dict(self, s): pass
+    def _training_gradient(
+        self, objective: Objective, real: Weights, weights: Weights, here: Tensor
+    ) -> Tensor:
+        """Leave the method's gradient in `weights`, and return the offset that it was taken at."""
+        scale = self.perturbation.scale
+        centre = here.clamp(scale, 1 - scale)
+        offset = (centre + self.perturbation.draw(self._draws - 1)).clamp(0, 1) - centre
+
+        def shifted_by(step: Tensor) -> list[float]:
+            torch._foreach_copy_(list(weights.values()), list(real.values()))
+            self.response.add_shift(weights, step)
+            return (centre + step).tolist()
+
+        if self._method == "delta" and self._paper:
+            objective.train_linearised(shifted_by(offset), weights)
+            return offset
+        if self._method == "delta":
+            objective.train(shifted_by(-offset), weights)
+            _negate(weights)
+        objective.train(shifted_by(offset), weights)
+        return offset
+
+    def _learn(self, real: Weights, gradients: Weights, here: Tensor, offset: Tensor) -> None:
+        credited = here - _ORIGIN if self._method == "stn" else torch.zeros_like(here)
+        size = (self.perturbation.scale.square() + credited.square()).mean().sqrt()
+        unit_offset = ((credited + offset) / size).to(next(iter(self.response.layers.values())).gates)
+        for name, gradient in gradients.items():
+            layer, weight = self.response.layers[name], real[name]
+            if self._method != "stn":
+                layer.learn(weight, gradient, unit_offset)
+                continue
+            change = torch.zeros_like(weight)
+            layer.add_shift(change, -credited)
+            layer.learn(weight, gradient, unit_offset)
+            layer.add_shift(change, credited)
+            weight.add_(change)

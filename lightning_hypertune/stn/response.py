@@ -1,4 +1,4 @@
-"""The response: how the best weights would shift if the knobs did."""
+"""The response of a whole model: how its best weights would shift if the knobs did."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,82 +7,73 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import os, json
-X = json.loads(os.environ.get("X", "{}"))
+from .hyper_weight import HyperWeight
 
-_SAMPLED_WEIGHTS = 256
+# The response may hold this many numbers, or half as many as the trainable weights if that is more.
+_BUDGET = 2**23
+_NEVER_THINNED = 2**14
+
+_OUTPUTS_ON_AXIS_1 = (
+    nn.Embedding,
+    nn.EmbeddingBag,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
-def gate_axes(model: nn.Module) -> dict[int, int]:
-    """By `id`, the weights whose output units lie along axis 1. All others have them along axis 0."""
-    kinds = (nn.Embedding, nn.EmbeddingBag, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return {
-        id(layer.weight): 1
-        for layer in model.modules()
-        if isinstance(layer, kinds) or (type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"))
-    }
+def _output_axis(layer: nn.Module, weight: Tensor) -> int:
+    # GPT-2's "Conv1D" is a linear layer with a transposed weight.
+    transposed = isinstance(layer, _OUTPUTS_ON_AXIS_1) or type(layer).__name__ == "Conv1D"
+    return 1 if transposed and weight.dim() > 1 else 0
 
 
-class HyperWeight:
-    def __init__(self, weight: Tensor, axis: int, member: Tensor) -> None:
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        self.axis = axis
-        self.units = weight.shape[axis] if weight.dim() else 1
-        self.shape = [self.units if i == axis else 1 for i in range(weight.dim())]
-        self.others = [i for i in range(weight.dim()) if i != axis]
-        self.member = member.to(weight.device, dtype)  # knobs x blocks
-        blocks = member.shape[1]
-        self.directions = [torch.zeros_like(weight, dtype=dtype) for _ in range(blocks)]
-        self.gates = (self.member / self.member.sum(0).sqrt()).sum(1).repeat(self.units, 1)
-        self.gate_power = torch.zeros_like(self.gates)
-        self.power = None
-        self.origin = self.sample(weight).clone()
-        self.updates = 0
+class Response:
+    """A `HyperWeight` for each trainable weight. Nothing is registered on the model."""
 
-    def sample(self, weight: Tensor) -> Tensor:
-        flat = weight.detach().flatten()
-        return flat[:: (len(flat) // _SAMPLED_WEIGHTS) | 1].float()
+    def __init__(self, model: nn.Module, families: Sequence[str], *, averaged: bool) -> None:
+        self._model = model
+        self._families = torch.tensor([[float(a == b) for b in dict.fromkeys(families)] for a in families])
+        self._averaged = averaged
+        self.layers: dict[str, HyperWeight] = {}
+        self.weights()
 
-    def per_unit(self, a: Tensor, b: Tensor) -> Tensor:
-        product = a * b
-        return product.sum(self.others) if self.others else product.view(-1)
+    def weights(self) -> dict[str, Tensor]:
+        """The weights that train now, by name. Those unfrozen since the last call get a response."""
+        weights: dict[str, Tensor] = {
+            name: weight
+            for name, weight in self._model.named_parameters()
+            if weight.requires_grad and weight.is_floating_point() and weight.numel()
+        }
+        if new := [name for name in weights if name not in self.layers]:
+            total = sum(weight.numel() for weight in weights.values())
+            copies = 1 + self._families.shape[1] * (2 if self._averaged else 1)
+            stride = math.ceil(copies * total / max(_BUDGET, total / 2))
+            for name in new:
+                large = weights[name].dim() > 1 and weights[name].numel() > _NEVER_THINNED
+                self._add(name, stride if large else 1)
+        return weights
 
-    def gate(self, offset: Tensor) -> Tensor:
-        return (self.gates @ (offset.to(self.gates)[:, None] * self.member)).T
+    def shift(self, offset: Tensor) -> dict[str, Tensor]:
+        """D(offset) for each weight, as hypergradients see it."""
+        shifts = {name: torch.zeros_like(weight) for name, weight in self.weights().items()}
+        for name, shift in shifts.items():
+            self.layers[name].add_shift(shift, offset, averaged=True)
+        return shifts
 
-    def shift(self, weight: Tensor, offset: Tensor, out: Tensor) -> None:
-        for gate, direction in zip(self.gate(offset), self.directions):
-            torch.addcmul(weight, gate.view(self.shape), direction, out=out)
-            weight = out
+    def add_shift(self, weights: Mapping[str, Tensor], offset: Tensor) -> None:
+        for name, weight in weights.items():
+            self.layers[name].add_shift(weight, offset)
 
-    def dots(self, gradient: Tensor) -> Tensor:
-        return torch.stack([self.per_unit(gradient, d) for d in self.directions], 1) @ self.member.T
+    def state_dict(self) -> dict[str, Any]:
+        return {name: layer.state_dict() for name, layer in self.layers.items()}
 
-    def hypergradient(self, gradient: Tensor) -> Tensor:
-        return (self.gates * self.dots(gradient)).sum(0)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, stored in state.items():
+            self._add(name, stored["stride"])
+            self.layers[name].load_state_dict(stored)
 
-    def learn(self, weight: Tensor, gradient: Tensor, offset: Tensor, size: float) -> None:
-        self.updates += 1
-        offset = offset.to(self.gates) / size
-        gradient = gradient.to(self.gates.dtype)
-        gate = self.gate(offset)
-        mix = max(1 / self.updates, X.get("mix", 0.02))
-        gate_gradient = self.dots(gradient) * offset
-        self.gate_power.lerp_(gate_gradient.square(), mix)
-        self.gates.addcdiv_(gate_gradient, self.gate_power.sqrt().add_(1e-20), value=-X.get("ulr", 0.01))
-        power = gradient.square()
-        norm = X.get("norm", "elem")
-        if norm == "row" and self.others:
-            power = power.mean(self.others, keepdim=True)
-        if norm == "tensor":
-            power = power.mean()
-        self.power = power if self.power is None else self.power.lerp_(power, mix)
-        gradient = gradient.div_(self.power.sqrt().add_(1e-12))
-        if "rlr" in X:
-            rate = X["rlr"]
-        else:
-            rate = X.get("rc", 0.5) * (self.sample(weight) - self.origin).square().mean().sqrt() / math.sqrt(self.updates)
-        for g, direction in zip(gate, self.directions):
-            if "rdecay" in X:
-                direction.mul_(1 - X["rdecay"])
-            direction.addcmul_((g * rate).view(self.shape), gradient, value=-1)
+    def _add(self, name: str, stride: int) -> None:
+        weight = self._model.get_parameter(name)
+        axis = _output_axis(self._model.get_submodule(name.rpartition(".")[0]), weight)
+        self.layers[name] = HyperWeight(weight, axis, self._families, stride, self._averaged)

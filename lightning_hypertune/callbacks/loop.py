@@ -1,0 +1,120 @@
+"""The tuning loop: side passes, then a hypergradient, then a step of the knobs."""
+
+from collections.abc import Mapping
+from dataclasses import astuple
+from typing import Any
+
+from ..errors import refuse
+from ..knobs.panel import Panel
+from ..knobs.scale import Scale
+from ..knobs.stepper import Stepper
+from ..stn.estimator import Estimator
+from .options import Options
+from .pacing import Pacing
+from .round import Round, Sources
+
+# The papers' 0.01 on a logit is this share of a range, at the middle of it.
+_PAPER_LR = 0.0025
+_COUNTERS = ("rounds", "skipped_rounds", "_next_round", "_last_step", "_peak_rate")
+
+
+class TuningLoop:
+    def __init__(self, sources: Sources, panel: Panel, pacing: Pacing, options: Options) -> None:
+        self._sources, self._panel, self._pacing, self._options = sources, panel, pacing, options
+        self._trainer = trainer = sources.passes.trainer
+        self.estimator = Estimator(
+            trainer.lightning_module, panel, options.method, sources.seed, paper=options.paper
+        )
+        self._stepper = Stepper(panel.families, steadied=not options.paper)
+        self.rounds = 0
+        self.skipped_rounds = 0
+        self._next_round = trainer.global_step + pacing.warm_up()
+        self._last_step = trainer.global_step
+        self._peak_rate = 0.0
+
+    def advance(self, batch: Any, batch_idx: int) -> bool:
+        """Do what is due before this batch. Returns whether a round was completed."""
+        step = self._trainer.global_step
+        if step == self._last_step:
+            return False
+        self._last_step = step
+        due, paper = step >= self._next_round, self._options.paper
+        if not (due or paper):
+            return False
+        gap = (0.0 if paper else self._pacing.gap_weight(step)) if due else None
+        objective = Round(
+            self._sources, self._panel, batch, batch_idx, step, self.rounds + self.skipped_rounds
+        )
+        with self._sources.passes.session():
+            hypergradient = self.estimator.round(objective, self._panel.positions, gap)
+        if not due:
+            return False
+        self._next_round = step + self._pacing.every(step)
+        if hypergradient is None:
+            self.skipped_rounds += 1
+            return False
+        self.rounds += 1
+        positions = self._stepper.step(self._panel.positions, hypergradient, self._knob_lr(step))
+        self.estimator.follow(self._panel.positions, positions)
+        self._panel.move(positions)
+        return True
+
+    def _knob_lr(self, step: int) -> float:
+        lr = self._options.lr
+        if self._options.paper:
+            return _PAPER_LR if lr is None else lr
+        # Weights stop following the knobs as their own learning rate decays.
+        rate = max(float(group.get("lr") or 0.0) for group in self._trainer.optimizers[0].param_groups)
+        self._peak_rate = max(self._peak_rate, rate)
+        decayed = (rate / self._peak_rate) ** 0.5 if self._peak_rate else 1.0
+        return decayed * (self._pacing.knob_lr(step) if lr is None else lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        panel = self._panel
+        return {
+            "set_up": self._set_up(),
+            "scales": {name: list(astuple(knob.scale)) for name, knob in panel.knobs.items()},
+            "values": panel.values,
+            "positions": list(panel.positions),
+            "estimator": self.estimator.state_dict(),
+            "stepper": self._stepper.state_dict(),
+            **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        panel, stored = self._panel, state["set_up"]
+        problems = [
+            f"the checkpoint has the knob {name}, this run has not"
+            for name in state["values"]
+            if name not in panel.knobs
+        ]
+        problems += [
+            f"this run has the knob {name}, the checkpoint has not"
+            for name in panel.knobs
+            if name not in state["values"]
+        ]
+        problems = problems or [
+            f"{key}: {stored[key]!r} in the checkpoint, {value!r} in this run"
+            for key, value in self._set_up().items()
+            if value != stored[key]
+        ]
+        refuse("STNCallback cannot resume; give it its earlier arguments, or load only the weights", problems)
+        panel.positions = list(state["positions"])
+        values = dict(state["values"])
+        for index, group in enumerate(panel.groups):
+            for knob in group:
+                scale = Scale(*state["scales"][knob.name])
+                if scale != knob.scale and self._options.selection.is_bounded(knob.name):
+                    values[knob.name] = knob.scale.clip(values[knob.name])
+                    panel.positions[index] = knob.scale.position(values[knob.name])
+                else:
+                    knob.scale = scale
+        panel.write(values)
+        self.estimator.load_state_dict(state["estimator"])
+        self._stepper.load_state_dict(state["stepper"])
+        for name in _COUNTERS:
+            setattr(self, name, state[name.lstrip("_")])
+
+    def _set_up(self) -> dict[str, Any]:
+        tuned = [[knob.name for knob in group] for group in self._panel.groups]
+        return {"method": self._options.method, "paper": self._options.paper, "tuned groups": tuned}

@@ -1,0 +1,104 @@
+"""Checkpoints carry the tuner, and schedules carry its result."""
+
+from pathlib import Path
+
+import lightning as L
+import pytest
+import small
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_hypertune import Schedule, ScheduleReplay, SetupError, STNCallback
+
+
+class Reseed(L.Callback):
+    """Lightning does not store the random state, so plain runs resume exactly only with this."""
+
+    def on_train_batch_start(self, trainer, *args):
+        torch.manual_seed(trainer.global_step)
+
+
+def fit(*callbacks, folder=None, **options):
+    if folder:
+        callbacks += (ModelCheckpoint(folder, "{epoch}", save_top_k=-1),)
+    data = small.loaders(shuffle=False)
+    return small.fit(*callbacks, Reseed(), data=data, enable_checkpointing=bool(folder), **options)
+
+
+@pytest.mark.parametrize("epoch", [0, 5])
+@pytest.mark.parametrize("options", [{}, {"method": "stn", "paper": True}], ids=["default", "paper"])
+def test_a_resumed_run_equals_the_unbroken_one(epoch, options, tmp_path):
+    first, second = STNCallback(**options), STNCallback(**options)
+    unbroken = fit(first, folder=tmp_path)
+    path = tmp_path / f"epoch={epoch}.ckpt"
+    assert torch.load(path, weights_only=True)["callbacks"]["STNCallback"]["format_version"] == 1
+
+    assert small.same_weights(fit(second, ckpt_path=path, seed=1), unbroken)
+    assert (second.values, second.rounds) == (first.values, first.rounds)
+    assert all(second.schedule.at(step) == first.schedule.at(step) for step in range(41))
+
+
+def test_a_stored_checkpoint_of_format_1_resumes():
+    path = Path(__file__).parent / "data" / "format_1.ckpt"
+    stored = torch.load(path, weights_only=True)["callbacks"]["STNCallback"]
+    tuner = STNCallback()
+    fit(tuner, ckpt_path=path)
+    assert tuner.schedule.at(19) == stored["loop"]["values"]
+    assert tuner.schedule.at(0)["dropout/net.2"] == 0.2 and tuner.rounds > stored["loop"]["rounds"]
+
+
+def test_a_plain_checkpoint_starts_tuning(tmp_path):
+    fit(folder=tmp_path)
+    tuner = STNCallback()
+    fit(tuner, ckpt_path=tmp_path / "epoch=4.ckpt")
+    assert tuner.schedule.steps[0] == 20 and tuner.values["dropout/net.2"] != 0.2
+
+
+def test_a_checkpoint_with_other_knobs_is_refused(tmp_path):
+    fit(STNCallback(), folder=tmp_path)
+    with pytest.raises(SetupError, match=r"(?s)checkpoint has the knob weight_decay.*run has the knob l1"):
+        fit(STNCallback(exclude="weight_decay", add="l1"), ckpt_path=tmp_path / "epoch=4.ckpt")
+
+
+def test_the_best_checkpoint_is_tested_and_the_tuner_keeps_its_result(tmp_path):
+    tuner = STNCallback()
+    trainer = small.fit(tuner, ModelCheckpoint(tmp_path, monitor="val_loss"), enable_checkpointing=True)
+    values, best = tuner.values, trainer.checkpoint_callback
+    for user, path in (
+        (trainer, "best"),
+        (L.Trainer(callbacks=[STNCallback()], **small.QUIET), best.best_model_path),
+    ):
+        (scores,) = user.validate(small.Net(), small.loaders()[1], ckpt_path=path, verbose=False)
+        assert scores["val_loss"] == best.best_model_score
+    assert tuner.values == values
+
+
+def test_a_trainer_that_fits_on_keeps_its_schedule():
+    tuner = STNCallback()
+    trainer = small.fit(tuner)
+    before = Schedule.from_state_dict(tuner.schedule.state_dict())
+    trainer.fit_loop.max_epochs = 15
+    trainer.fit(trainer.lightning_module, *small.loaders())
+    assert tuner.schedule.steps[-1] == 60
+    assert all(tuner.schedule.at(step) == before.at(step) for step in range(40))
+
+
+def test_replay_is_stretched_and_needs_no_validation_data():
+    schedule = Schedule()
+    for step, rate in ((0, 0.1), (5, 0.6), (10, 0.6)):
+        schedule.append(step, {"dropout/net.2": rate})
+    replay = ScheduleReplay(schedule)
+    trainer = small.fit(replay, data=small.loaders()[:1])
+    assert replay.schedule.steps == [0, 20, 40]
+    assert trainer.lightning_module.net[2].p == 0.6
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [({"dropout/other": 0.1}, "no knob 'dropout/other'"), ({"dropout/net.2": 30}, "below 1")],
+)
+def test_replay_refuses_a_schedule_that_does_not_fit(row, expected):
+    schedule = Schedule()
+    schedule.append(0, row)
+    with pytest.raises(SetupError, match=expected):
+        small.fit(ScheduleReplay(schedule))
