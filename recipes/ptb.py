@@ -77,7 +77,7 @@ class PTBData(InMemoryData):
     """The first words of each file (None: all), as parallel streams cut into windows of `bptt` words.
 
     Row i of a batch continues row i of the batch before. Words outside the `vocab_size` commonest
-    training words become `<unk>`.
+    of the whole training file become `<unk>`.
     """
 
     def __init__(
@@ -107,10 +107,12 @@ class PTBData(InMemoryData):
 
     def load(self) -> Splits:
         paths = fetch(self.folder, FILES, self.url)
-        texts = [_read_words(path)[:limit] for path, limit in zip(paths, self.limits.values(), strict=True)]
+        texts = [_read_words(path) for path in paths]
+        # Counted on a short excerpt, the vocabulary would leave far more unknown words in the other splits.
         common = Counter(word for word in texts[0] if word != UNKNOWN).most_common(self.vocab_size - 1)
         numbers = {word: number for number, (word, _) in enumerate(common, start=1)}
-        encoded = [torch.tensor([numbers.get(word, 0) for word in text]) for text in texts]
+        excerpts = [text[:limit] for text, limit in zip(texts, self.limits.values(), strict=True)]
+        encoded = [torch.tensor([numbers.get(word, 0) for word in text]) for text in excerpts]
         return Splits(*map(self._windows, encoded, paths, self.limits))
 
     def _windows(self, words: Tensor, path: Path, option: str) -> Rows:

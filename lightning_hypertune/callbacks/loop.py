@@ -25,7 +25,7 @@ class TuningLoop:
         self.estimator = Estimator(
             trainer.lightning_module, panel, options.method, sources.seed, paper=options.paper
         )
-        self._stepper = Stepper(panel.families, steadied=not options.paper)
+        self._stepper = Stepper(panel, steadied=not options.paper)
         self.rounds = 0
         self.skipped_rounds = 0
         self._next_round = trainer.global_step + pacing.warm_up()
@@ -41,12 +41,12 @@ class TuningLoop:
         due, paper = step >= self._next_round, self._options.paper
         if not (due or paper):
             return False
-        gap = (0.0 if paper else self._pacing.gap_weight(step)) if due else None
+        gap = [] if paper else self._pacing.gap_weights(step, self._panel.positions)
         objective = Round(
             self._sources, self._panel, batch, batch_idx, step, self.rounds + self.skipped_rounds
         )
         with self._sources.passes.session():
-            hypergradient = self.estimator.round(objective, self._panel.positions, gap)
+            hypergradient = self.estimator.round(objective, self._panel.positions, gap if due else None)
         if not due:
             return False
         self._next_round = step + self._pacing.every(step)

@@ -1,6 +1,7 @@
 """When rounds run, and how far along the run is. Nothing here reads the clock, so runs repeat."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
@@ -9,8 +10,8 @@ from .internals import is_a
 
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
-_GAP_WEIGHT = 0.7
-_TRAVEL = 0.56
+_GAP_WEIGHT = 1.3
+_TRAVEL = 0.67
 _HIGHEST_LR = 0.1
 
 
@@ -37,17 +38,23 @@ class Pacing:
             return self.planned
         return min(self.planned or step + _OPEN_HALFWAY, step + _OPEN_HALFWAY)
 
-    def gap_weight(self, step: int) -> float:
-        """How much of the training loss's slope to take off the hypergradient.
+    def progress(self, step: int) -> float:
+        return min(1.0, step / self.horizon(step))
+
+    def gap_weights(self, step: int, positions: Sequence[float]) -> list[float]:
+        """How much of the training loss's slope to take off each knob's hypergradient.
 
         Less regularisation always looks better at first, but what the model then memorises cannot be undone.
-        Early rounds therefore mind the gap between the two losses, and late ones the validation loss alone.
+        Early rounds therefore mind the gap between the losses, and late ones the validation loss alone.
+        A knob that is strong already minds it less: the gap is smallest for a model that learns nothing.
         """
-        return _GAP_WEIGHT * max(0.0, 1 - step / self.horizon(step))
+        weight = _GAP_WEIGHT * (1 - self.progress(step)) ** 1.25
+        return [weight * (1 - 0.8 * position) for position in positions]
 
     def knob_lr(self, step: int) -> float:
         """Noise then moves a knob about equally far in a run of any number of rounds."""
-        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(self.horizon(step) / self.every(step)))
+        rounds = self.horizon(step) / self.every(step)
+        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.4 * self.progress(step))
 
     def warm_up(self) -> int:
         return max(1, min(20, self.horizon(0) // 10))

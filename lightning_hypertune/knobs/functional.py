@@ -19,7 +19,7 @@ from torch.nn import functional
 from .dropout import HIGHEST_RATE
 from .knob import Knob, Setting
 
-HIGHEST_SMOOTHING = 0.3
+HIGHEST_SMOOTHING = 0.1
 
 _DROPOUTS = [
     getattr(functional, name)
@@ -115,7 +115,7 @@ class FunctionalCalls:
     def knobs(self) -> list[Knob]:
         knobs = [s.rate.knob(s.name, HIGHEST_RATE, layer=s.layer) for s in self._sites.values()]
         if self._smoothing is not None:
-            high = max(HIGHEST_SMOOTHING, self._smoothing.authored)
+            high = max(HIGHEST_SMOOTHING, min(2 * self._smoothing.authored, 0.9), self._smoothing.authored)
             knobs.append(Knob(self._smoothing, "value", name="label_smoothing", range=(0.0, high)))
         return knobs
 

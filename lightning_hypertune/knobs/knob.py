@@ -1,5 +1,6 @@
 """A hyperparameter that can be read and set while a model trains."""
 
+import math
 import re
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -62,6 +63,8 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
+        # Above this value, noise can stop a model from learning at all.
+        self.moderate = 0.3 * range[1] if self.family in ("dropout", "augment") else math.inf
 
     @property
     def kind(self) -> str:

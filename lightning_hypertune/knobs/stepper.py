@@ -5,38 +5,55 @@ from typing import Any
 
 import numpy as np
 
+from .panel import Panel
+
 # How much of its family's mean hypergradient a knob takes, for one part of its own.
 _SHARED = 3.0
 _POWER_MIX = 0.1
+# How far the largest hypergradient, and not a knob's own, sets the size of its step.
+_COMMON_POWER = 0.75
+_PULL_BACK = 2.0
 
 
 class Stepper:
-    """RMSprop on the knobs' positions. With `steadied`, it has two guards against noise.
+    """RMSprop on the knobs' positions. With `steadied`, it has guards against noise.
 
     Knobs of a family can stand in for each other and would wander apart, so they share most of their
-    hypergradient. And a knob with little effect has a hypergradient that is mostly noise, so all steps are
-    measured against the largest hypergradient as well as their own.
+    hypergradient. A knob with little effect has a hypergradient that is mostly noise, so it takes smaller
+    steps, and is pulled back when it rises above its start. A model that too much dropout or augmentation
+    keeps from learning gives no hypergradient at all, so those are always pulled back to moderate values.
     """
 
-    def __init__(self, families: Sequence[str], *, steadied: bool) -> None:
+    def __init__(self, panel: Panel, *, steadied: bool) -> None:
+        families = panel.families
+        self._leads = [group[0] for group in panel.groups]
         same = np.array([[a == b for b in families] for a in families], dtype=float)
         self._steadied = steadied
         # A family's hypergradient is the sum over its knobs: the slope of moving them together.
         self._mixing = _SHARED * same + np.diag(same.sum(1)) if steadied else np.eye(len(families))
+        self._start = np.array(panel.positions)
         self._power = np.zeros(len(families))
         self._count = 0
 
     def step(self, positions: Sequence[float], hypergradient: Sequence[float], lr: float) -> list[float]:
-        slope = self._mixing @ np.array(hypergradient)
+        here, slope = np.array(positions), self._mixing @ np.array(hypergradient)
         if not slope.any():
             return list(positions)
         self._count += 1
         self._power += (slope**2 - self._power) * max(1 / self._count, _POWER_MIX)
-        power = (self._power + self._power.max()) / 2 if self._steadied else self._power
-        return np.clip(np.array(positions) - lr * slope / (np.sqrt(power) + 1e-300), 0, 1).tolist()
+        power, pull = self._power, np.zeros_like(here)
+        if self._steadied:
+            moderate = [knob.scale.position(knob.moderate) for knob in self._leads]
+            weakness = 1 - np.sqrt(power / power.max())
+            pull = _PULL_BACK * (
+                weakness * np.maximum(here - self._start, 0) + np.maximum(here - moderate, 0)
+            )
+            power = power + _COMMON_POWER * (power.max() - power)
+        return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, 1).tolist()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"power": self._power.tolist(), "count": self._count}
+        return {"start": self._start.tolist(), "power": self._power.tolist(), "count": self._count}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._power, self._count = np.array(state["power"]), state["count"]
+        self._start, self._power = np.array(state["start"]), np.array(state["power"])
+        self._count = state["count"]

@@ -15,13 +15,6 @@ from .response import Response
 _ORIGIN = 0.5
 
 
-def _negate(weights: Weights, factor: float = 1.0) -> None:
-    """Gradients accumulate, so after this the next pass leaves a difference without a second buffer."""
-    gradients = [weight.grad for weight in weights.values() if weight.grad is not None]
-    if gradients:
-        torch._foreach_mul_(gradients, -factor)
-
-
 class Estimator:
     """The methods differ only in the gradient that the response learns from.
 
@@ -43,12 +36,12 @@ class Estimator:
 
     @torch.no_grad()
     def round(
-        self, objective: Objective, positions: Sequence[float], gap: float | None
+        self, objective: Objective, positions: Sequence[float], gap: Sequence[float] | None
     ) -> list[float] | None:
         """Return the hypergradient of (validation loss - gap * training loss), and train the response.
 
-        With `gap=None` only the response is trained, and the list is empty. If anything is not finite,
-        nothing changes and None is returned.
+        `gap` has a weight for each knob, or is empty for none. With `gap=None` only the response is trained,
+        and the list is empty. If anything is not finite, nothing changes and None is returned.
         """
         self._draws += 1
         real = self.response.weights()
@@ -91,14 +84,19 @@ class Estimator:
         self.perturbation.scale, self.perturbation.power = state["scale"].cpu(), state["power"].cpu()
 
     def _hypergradient(
-        self, objective: Objective, weights: Weights, gap: float, probe: Tensor | None
+        self, objective: Objective, weights: Weights, gap: Sequence[float], probe: Tensor | None
     ) -> Tensor:
         if probe is not None:
             self.response.add_shift(weights, probe)
-        if gap:
-            objective.validate_on_training_batch(weights)
-            _negate(weights, gap)
         objective.validate(weights)
+        slope = self._slope(weights)
+        if any(gap):
+            objective.validate_on_training_batch(weights)
+            slope -= slope.new_tensor(gap) * self._slope(weights)
+        return slope
+
+    def _slope(self, weights: Weights) -> Tensor:
+        """Take the gradients out of `weights`, and carry them through the response to the knobs."""
         layers = self.response.layers
         total = torch.zeros_like(next(iter(layers.values())).gates[0])
         for name, weight in weights.items():
@@ -125,7 +123,10 @@ class Estimator:
             return offset
         if self._method == "delta":
             objective.train(shifted_by(-offset), weights)
-            _negate(weights)
+            # Gradients accumulate, so the next pass leaves the difference without a second buffer.
+            for weight in weights.values():
+                if weight.grad is not None:
+                    weight.grad.neg_()
         objective.train(shifted_by(offset), weights)
         return offset
 

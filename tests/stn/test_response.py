@@ -74,7 +74,7 @@ def test_the_exact_linearisation_is_of_the_output_and_not_of_the_loss():
             output, slope = torch.func.jvp(
                 lambda w: torch.func.functional_call(net, w, batch[0]), (base,), (shift,)
             )
-            nn.functional.cross_entropy(output + slope, batch[1], label_smoothing=0.15).backward()
+            nn.functional.cross_entropy(output + slope, batch[1], label_smoothing=0.05).backward()
 
             weights = {f"net.{name}": (base[name] + shift[name]).detach().requires_grad_() for name in base}
             sources = tuner._loop._sources

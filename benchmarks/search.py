@@ -1,0 +1,85 @@
+"""The rival of one tuned run: Optuna's TPE with Hyperband, over the same knobs and ranges."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import optuna
+
+from lightning_hypertune.knobs.scale import Scale
+
+from .jobs import Job, schedule_of
+from .runs import KeepBest, score, train
+from .tasks import TASKS
+
+STORE = Path(__file__).parent / "searches"
+TRIALS = 50
+# Not among the seeds that contenders are compared on.
+SEED = 100
+
+
+class _StopAtOnce(L.Callback):
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
+        trainer.should_stop = True
+
+
+def knobs_of(options: argparse.Namespace, task: str) -> tuple[dict[str, Scale], dict[str, float]]:
+    """The ranges and first values that the tuner has on a task."""
+    (tuner,) = Job(task, SEED, tuner={}).callbacks()
+    train(task, options.data, options.accelerator, SEED, [tuner, _StopAtOnce()])
+    return {
+        name: Scale(*fields) for name, fields in tuner.state_dict()["loop"]["scales"].items()
+    }, tuner.values
+
+
+class _Pruning(KeepBest):
+    def __init__(self, trial: optuna.Trial) -> None:
+        super().__init__()
+        self.trial = trial
+        self.pruned = False
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
+        self.trial.report(self.loss, trainer.current_epoch + 1)
+        if trainer.current_epoch + 1 < (trainer.max_epochs or 0) and self.trial.should_prune():
+            trainer.should_stop = self.pruned = True
+
+
+def search(options: argparse.Namespace, task: str) -> None:
+    """Store each trial's values, cost in steps and scores. The author's setting is tried first."""
+    scales, authored = knobs_of(options, task)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    epochs = TASKS[task].epochs
+    study = optuna.create_study(
+        study_name=task,
+        sampler=optuna.samplers.TPESampler(seed=SEED),
+        pruner=optuna.pruners.HyperbandPruner(max(1, epochs // 9), epochs),
+    )
+    # Two hand-picked trials, as an expert would queue: the author's, and that with moderate dropout.
+    first = {name: scale.position(authored[name]) for name, scale in scales.items()}
+    study.enqueue_trial(first)
+    study.enqueue_trial({name: 0.3 if "dropout" in name else position for name, position in first.items()})
+    trials = []
+
+    def objective(trial: optuna.Trial) -> float:
+        values = {name: scale.value(trial.suggest_float(name, 0, 1)) for name, scale in scales.items()}
+        best, callbacks = _Pruning(trial), Job(task, SEED, replay=schedule_of(values)).callbacks()
+        trainer, _ = train(task, options.data, options.accelerator, SEED, [*callbacks, best])
+        trials.append({"values": values, "steps": trainer.global_step, "val_loss": best.loss})
+        if best.loss <= min(earlier["val_loss"] for earlier in trials):
+            trials[-1]["test_loss"] = score(trainer, best)["test_loss"]
+        if best.pruned:
+            raise optuna.TrialPruned
+        return best.loss
+
+    study.optimize(objective, TRIALS)
+    STORE.mkdir(exist_ok=True)
+    (STORE / f"{task}.json").write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
+
+
+def stored(task: str) -> list[dict[str, Any]] | None:
+    """A trial has a `test_loss` if it had the best validation loss so far."""
+    path = STORE / f"{task}.json"
+    return json.loads(path.read_text()) if path.exists() else None

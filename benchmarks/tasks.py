@@ -1,0 +1,90 @@
+"""The benchmark tasks: a model as its author would leave it, its data, and the knobs on offer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from lightning_hypertune.recipes.cifar10 import CIFAR10Data
+from lightning_hypertune.recipes.corrupted import CorruptedData
+from lightning_hypertune.recipes.fashion_mnist import FashionMNISTData
+from lightning_hypertune.recipes.ptb import LanguageModel, PTBData
+from lightning_hypertune.recipes.supervised import Classifier
+from lightning_hypertune.recipes.tabular import Regressor, TabularData
+from lightning_hypertune.recipes.vision import CNN, MLP, AlexNet
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Callable[..., L.LightningModule]
+    data: Callable[[Path], L.LightningDataModule]
+    epochs: int
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class PatchTransformer(Classifier):
+    """Reads a 28 x 28 image as four patches, with torch's default dropout and AdamW's default decay."""
+
+    def __init__(self) -> None:
+        super().__init__(10, "adamw", 2e-3, 0.01, "cosine")
+        self.embed = nn.Conv2d(1, 64, 14, 14)
+        self.places = nn.Parameter(0.02 * torch.randn(4, 64))
+        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(64), enable_nested_tensor=False)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = self.embed(2 * images - 1).flatten(2).transpose(1, 2)
+        return self.head(self.encoder(patches + self.places).mean(1))
+
+
+def fashion(root: Path, **sizes: Any) -> FashionMNISTData:
+    return FashionMNISTData(root / "fashion_mnist", **sizes)
+
+
+LSTM_KNOBS = [
+    "variational_dropout",
+    "embedding_dropout",
+    "weight_dropout",
+    "activation_penalty",
+    "temporal_penalty",
+]
+CIFAR_KNOBS = ["scale_noise", "hue", "contrast", "saturation", "brightness", "cutout_size", "cutout_holes"]
+PAPER_KNOBS_ONLY = {"exclude": ["weight_decay", "label_smoothing"]}
+
+
+def corrupted(corruption: str) -> Task:
+    return Task(CNN, lambda root: CorruptedData(root / "fashion_mnist", corruption=corruption), 30, IMAGE)
+
+
+def treebank(root: Path) -> PTBData:
+    return PTBData(root / "ptb", test_words=30_000)
+
+
+IMAGE = {"augment": "image"}
+TASKS = {
+    "mlp": Task(MLP, fashion, 60),
+    "cnn": Task(CNN, fashion, 60),
+    "cnn_augment": Task(CNN, fashion, 60, IMAGE),
+    "large": Task(MLP, partial(fashion, train_size=None), 8),
+    "large_cnn": Task(CNN, partial(fashion, train_size=None), 8),
+    "lstm": Task(LanguageModel, treebank, 28, {"add": LSTM_KNOBS, **PAPER_KNOBS_ONLY}),
+    "lstm_output": Task(LanguageModel, treebank, 28, {"knobs": "dropout/output_dropout"}),
+    "tabular": Task(
+        partial(Regressor, 11), lambda root: TabularData(root / "uci", file="wine-quality-red.txt"), 120
+    ),
+    "mlp_sgd": Task(partial(MLP, optimizer="sgd", lr=0.1, weight_decay=1e-4, schedule="cosine"), fashion, 60),
+    "cifar": Task(
+        AlexNet,
+        lambda root: CIFAR10Data(root / "cifar10"),
+        25,
+        {"augment": CIFAR_KNOBS, "start": {"augment/cutout_holes": 1}, **PAPER_KNOBS_ONLY},
+    ),
+    "transformer": Task(PatchTransformer, fashion, 50),
+    **{f"corrupted_{name}": corrupted(name) for name in ("none", "rotation", "noise")},
+}
