@@ -1,4 +1,4 @@
-"""The last epoch's test loss when tuning starts from no dropout and from 0.8, against a grid of fixed rates."""
+"""The last epoch's test loss after tuning from no dropout and from 0.8, against a grid of fixed rates."""
 
 from statistics import mean
 
