@@ -42,19 +42,27 @@ def contenders(options: Namespace, task: str) -> dict[str, dict[str, Any]]:
 
 def summary(runs: list[Result], key: str) -> str:
     scores = [run[key] for run in runs if run[key] is not None]
-    error = f" ± {stdev(scores) / math.sqrt(len(scores)):.3f}" if key == "test_loss" and len(scores) > 1 else ""
+    error = (
+        f" ± {stdev(scores) / math.sqrt(len(scores)):.3f}" if key == "test_loss" and len(scores) > 1 else ""
+    )
     return f"{mean(scores):.3f}{error}" if scores else ""
 
 
 def against_search(task: str, runs: dict[str, list[Result]]) -> list[str]:
-    untuned, tuned, winner = (mean(run["test_loss"] for run in runs[name]) for name in ("untuned", "tuned", "search"))
+    untuned, tuned, winner = (
+        mean(run["test_loss"] for run in runs[name]) for name in ("untuned", "tuned", "search")
+    )
     trials, steps = stored(task) or [], runs["untuned"][0]["steps"]
     spent, matched = 0.0, "never"
     for trial in trials:
         spent += trial["steps"] / steps
         if matched == "never" and trial.get("test_loss", math.inf) <= tuned:
             matched = f"{spent:.0f}"
-    share = f"{(untuned - tuned) / (untuned - winner):.0%}" if winner < 0.99 * untuned else "the search gains under 1%"
+    share = (
+        f"{(untuned - tuned) / (untuned - winner):.0%}"
+        if winner < 0.99 * untuned
+        else "the search gains under 1%"
+    )
     return [task, share, f"{spent:.0f}", matched]
 
 
@@ -78,11 +86,17 @@ def main() -> None:
     for (task, name, _), result in results.items():
         runs[task].setdefault(name, []).append(result)
     for key in ("test_loss", "last_loss", "scaled_loss", "accuracy"):
-        rows = [[task, *(summary(runs[task].get(name, []), key) for name in options.contenders)] for task in runs]
+        rows = [
+            [task, *(summary(runs[task].get(name, []), key) for name in options.contenders)] for task in runs
+        ]
         print_table([key, *options.contenders], rows)
     print_table(
         ["Task", "Share of the search's gain", "Search's cost, in plain runs", "Its cost until it matches"],
-        [against_search(task, runs[task]) for task in runs if {"untuned", "tuned", "search"} <= set(runs[task])],
+        [
+            against_search(task, runs[task])
+            for task in runs
+            if {"untuned", "tuned", "search"} <= set(runs[task])
+        ],
     )
 
 

@@ -43,9 +43,7 @@ def report(options: Namespace, task: str, seed: int) -> None:
         ]
     spread = max(max(rates) - min(rates) for rates in zip(*tails.values(), strict=True))
     means = [mean(tail) for tail in tails.values()]
-    print(
-        f"{task}, seed {seed}. In the last third the means are {max(means) - min(means):.3f} apart,"
-    )
+    print(f"{task}, seed {seed}. In the last third the means are {max(means) - min(means):.3f} apart,")
     print(f"and the widest gap at any one step is {spread:.3f}.\n")
     print_table(
         ["Fixed rate", *map(str, GRID)], [["Perplexity", *(f"{perplexity[r, False]:.1f}" for r in GRID)]]

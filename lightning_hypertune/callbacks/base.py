@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from itertools import count
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from ..errors import refuse
 from ..knobs.harness import Harness
@@ -15,6 +17,8 @@ from ..report.schedule import Schedule
 from . import internals
 from .side_passes import SidePasses
 from .training_data import WorkerLink
+
+_MOST_ATTEMPTS = 5
 
 
 def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
@@ -39,6 +43,26 @@ def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
     return problems
 
 
+def model_problems(trainer: Trainer, module: LightningModule) -> list[str]:
+    """Likewise, once the model and its optimizer are made."""
+    problems = []
+    if len(trainer.optimizers) != 1:
+        problems.append(
+            f"the module has {len(trainer.optimizers)} optimizers; use one, with parameter groups"
+        )
+    scripted = [
+        path
+        for path, layer in module.named_modules()
+        if isinstance(layer, jit.ScriptModule)
+        and (any(p.requires_grad for p in layer.parameters()) or (layer.training and list(layer.buffers())))
+    ]
+    if scripted:
+        problems.append(
+            f"{scripted[0]} is TorchScript, whose weights cannot be swapped; script it after the fit"
+        )
+    return problems
+
+
 class KnobCallback(Callback):
     """Subclasses choose the knobs in `_begin`, and move them in `_before_step`.
 
@@ -58,6 +82,12 @@ class KnobCallback(Callback):
         """The latest value of each knob. Empty before a fit."""
         return {name: column[-1] for name, column in self.schedule.columns.items()}
 
+    def __iter__(self) -> NoReturn:
+        """`pytorch_lightning.Trainer` takes any lone callback that is not of its own class for a list."""
+        raise TypeError(
+            f"Under pytorch_lightning, pass this callback in a list: callbacks=[{type(self).__name__}(...)]"
+        )
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
@@ -69,18 +99,15 @@ class KnobCallback(Callback):
             self._cleanup.enter_context(internals.training_loader_changed(trainer, self._link.connect))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if len(trainer.optimizers) != 1:
-            problem = f"the module has {len(trainer.optimizers)} optimizers; use one, with parameter groups"
-            refuse(f"{type(self).__name__} cannot start", [problem])
+        refuse(f"{type(self).__name__} cannot start", model_problems(trainer, pl_module))
+        waited = count(1)
         announce = trainer.strategy.on_train_batch_start
 
         # The strategy's hook runs after the module's, which may prepare what training_step needs.
         def on_batch(batch: Any, batch_idx: int) -> None:
             announce(batch, batch_idx)
-            # Lazy layers get their weights from the first real step, with that step's random state.
-            if self._panel is None and not (batch_idx == 0 and _awaits_weights(trainer)):
-                self._panel = self._begin(trainer, batch, batch_idx)
-                self._record(trainer)
+            if self._panel is None:
+                self._try_to_begin(trainer, batch, batch_idx, next(waited))
             if self._panel is not None:
                 self._before_step(trainer, self._panel, batch, batch_idx)
 
@@ -104,7 +131,7 @@ class KnobCallback(Callback):
     def _prepare(self, trainer: Trainer) -> None:
         """Runs before Lightning asks for the training loader."""
 
-    def _begin(self, trainer: Trainer, batch: Any, batch_idx: int) -> Panel:
+    def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         raise NotImplementedError
 
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
@@ -113,13 +140,21 @@ class KnobCallback(Callback):
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         """Runs after the last step of a fit that ended well."""
 
+    def _try_to_begin(self, trainer: Trainer, batch: Any, batch_idx: int, attempt: int) -> None:
+        # Lazy layers get their weights from the first real step, with that step's random state.
+        if attempt == 1 and _awaits_weights(trainer):
+            return
+        module, device = trainer.lightning_module, trainer.strategy.root_device
+        harness = Harness(module, trainer.optimizers[0], device, self._cleanup)
+        passes = SidePasses(trainer, harness, self._cleanup.enter_context(TemporaryDirectory()))
+        # A step may return None to skip its batch.
+        if attempt >= _MOST_ATTEMPTS or passes.gives_gradient(batch, batch_idx):
+            self._panel = self._begin(trainer, passes, batch, batch_idx)
+            self._record(trainer)
+
     def _release(self) -> None:
         self._panel = None
         self._cleanup.close()
-
-    def _side_passes(self, trainer: Trainer) -> SidePasses:
-        module, device = trainer.lightning_module, trainer.strategy.root_device
-        return SidePasses(trainer, Harness(module, trainer.optimizers[0], device, self._cleanup))
 
     def _harness_real_steps(self, trainer: Trainer, harness: Harness) -> None:
         """Wrap the strategy's methods, so that the module stays as it can be copied, pickled and compiled."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from .randomness import generators_in
 from .sandbox import Sandbox
 
 
@@ -79,6 +80,8 @@ class Batches:
         self._next = -1
         if isinstance(loader, Iterator) or isinstance(getattr(loader, "dataset", None), Iterator):
             raise UnusableLoader("is an iterator, which reading would use up; pass a DataLoader or a list")
+        # The training loader may draw from the same ones.
+        self._generators = generators_in([getattr(loader, key, None) for key in ("dataset", "collate_fn")])
         if not is_indexed(loader):
             return
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -105,7 +108,7 @@ class Batches:
         for _ in range(2):
             if self._iterator is None:
                 self._iterator = self._start()
-            with suppress(StopIteration):
+            with suppress(StopIteration), Sandbox()(self._generators):
                 return next(self._iterator)
             self._iterator = None
         raise UnusableLoader("is empty; give it some data")

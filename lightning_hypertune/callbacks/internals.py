@@ -97,17 +97,31 @@ def validating(trainer: Trainer) -> Iterator[None]:
         trainer.state.stage = stage
 
 
-def to_device(trainer: Trainer, batch: Any, dataloader_idx: int) -> Any:
+def to_device(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     """Take a loaded batch through the precision plugin and the user's transfer hooks."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
+class _MutedLogger(DummyLogger):
+    def __init__(self, real: Any, folder: str) -> None:
+        super().__init__()
+        self._real, self._folder = real, folder
+
+    name = property(lambda self: self._real.name)
+    version = property(lambda self: self._real.version)
+    log_dir = save_dir = root_dir = property(lambda self: self._folder)
+
+
+def muted_loggers(trainer: Trainer, folder: str) -> list[Any]:
+    """Loggers that record nothing, and send to `folder` whatever a step saves beside its logs."""
+    return [_MutedLogger(logger, folder) for logger in trainer.loggers]
+
+
 @contextmanager
-def silenced(trainer: Trainer, log: Callable[..., None]) -> Iterator[None]:
+def silenced(trainer: Trainer, log: Callable[..., None], loggers: list[Any]) -> Iterator[None]:
     """Send `self.log` to `log`, and let nothing reach the loggers, the terminal or `should_stop`."""
-    loggers = [DummyLogger() for _ in trainer.loggers]
     with (
         overridden(trainer.lightning_module, log=log, print=lambda *args, **kwargs: None),
         overridden(trainer, _loggers=loggers, should_stop=trainer.should_stop),
@@ -117,7 +131,7 @@ def silenced(trainer: Trainer, log: Callable[..., None]) -> Iterator[None]:
 
 @contextmanager
 def optimizers_disarmed(trainer: Trainer, step: Callable[..., None]) -> Iterator[None]:
-    """Keep a `training_step` that optimizes by hand from changing its optimizer or schedulers."""
+    """Keep a `training_step` that optimizes by hand from stepping its optimizer."""
 
     def nothing(*args: Any, **kwargs: Any) -> None:
         pass
@@ -125,11 +139,6 @@ def optimizers_disarmed(trainer: Trainer, step: Callable[..., None]) -> Iterator
     with ExitStack() as stack:
         for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
             stack.enter_context(overridden(optimizer, step=step, zero_grad=nothing))
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                stack.callback(group.update, dict(group))
-        for config in trainer.lr_scheduler_configs:
-            stack.enter_context(overridden(config.scheduler, step=nothing))
         hooks = ("clip_gradients", "toggle_optimizer", "untoggle_optimizer")
         stack.enter_context(overridden(trainer.lightning_module, **dict.fromkeys(hooks, nothing)))
         yield

@@ -11,7 +11,7 @@ from ..knobs.stepper import Stepper
 from ..stn.estimator import Estimator
 from .options import Options
 from .pacing import Pacing
-from .round import Round, Sources
+from .round import Forgiving, Round, Sources
 
 # The papers' 0.01 on a logit is this share of a range, at the middle of it.
 _PAPER_LR = 0.0025
@@ -46,7 +46,9 @@ class TuningLoop:
             self._sources, self._panel, batch, batch_idx, step, self.rounds + self.skipped_rounds
         )
         with self._sources.passes.session():
-            hypergradient = self.estimator.round(objective, self._panel.positions, gap if due else None)
+            hypergradient = self.estimator.round(
+                Forgiving(objective), self._panel.positions, gap if due else None
+            )
         if not due:
             return False
         self._next_round = step + self._pacing.every(step)

@@ -11,8 +11,8 @@ from .internals import is_a
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
 _GAP_WEIGHT = 1.3
-_TRAVEL = 0.67
-_HIGHEST_LR = 0.1
+_TRAVEL = 0.73
+_HIGHEST_LR = 0.11
 
 
 @dataclass
@@ -52,9 +52,9 @@ class Pacing:
         return [weight * (1 - 0.8 * position) for position in positions]
 
     def knob_lr(self, step: int) -> float:
-        """Noise then moves a knob about equally far in a run of any number of rounds."""
+        """Noise then moves a knob about equally far in a run of any number of rounds, and little late."""
         rounds = self.horizon(step) / self.every(step)
-        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.4 * self.progress(step))
+        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.85 * self.progress(step))
 
     def warm_up(self) -> int:
         return max(1, min(20, self.horizon(0) // 10))

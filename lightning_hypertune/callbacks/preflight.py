@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -16,10 +17,11 @@ from ..knobs.selection import matches
 from ..stn.linearised import output_layer
 from . import internals
 from .batches import Batches, UnusableLoader
+from .liveness import find_idle
+from .loss_probe import LossProbe
 from .options import Options
-from .probes import find_idle, find_loss
+from .randomness import reseed
 from .round import Round, Sources
-from .sandbox import reseed
 
 _NO_DATA = "pass a validation loader to fit(), or use STNCallback(holdout=0.1) or STNCallback(val_loader=...)"
 
@@ -44,19 +46,18 @@ class Preflight:
     def run(self, steps: int, held_out: Any) -> Findings:
         """Complete the sources and choose the knobs, or raise a `SetupError`."""
         passes = self._sources.passes
-        with passes.session(), passes.sandbox.learning_what_is_written():
+        with passes.trial():
             reseed(self._sources.seed, passes.device)
             candidates = self._offer_knobs(steps)
             self._prove_knobs(candidates)
-            with self._reported("the validation data could not be read"):
-                self._open_validation_data(held_out)
             everything = Panel([[knob] for knob in candidates])
-            if self._sources.validation is not None:
-                with (
-                    self._reported("a validation pass with gradients failed"),
-                    everything.held_at(everything.values_off),
-                ):
-                    find_loss(self._sources, *self._batch, self._options.monitor)
+            with (
+                self._reported("log a differentiable val_loss in validation_step: no validation pass worked"),
+                everything.held_at(everything.values_off),
+            ):
+                LossProbe(self._sources, *self._batch).run(
+                    self._validation_data(held_out), self._options.monitor
+                )
             if self._options.paper and self._options.method == "delta":
                 with self._reported("paper=True needs forward-mode differentiation, which failed; remove it"):
                     self._try_linearising(everything)
@@ -122,7 +123,7 @@ class Preflight:
         self._problems += selection.unmatched(usable, findings.skipped, [knob.name for knob in candidates])
         if not reached:
             self._problems.append(
-                "training_step gave no weight a gradient on the first batch; return the loss"
+                "training_step gave no weight a gradient on the first batches; return the loss"
             )
         elif all(matches(name, selection.freeze) for name in usable):
             reasons = "".join(f"\n      {name}: {why}" for name, why in list(findings.skipped.items())[:8])
@@ -140,8 +141,11 @@ class Preflight:
             if name not in reached
         }
 
-    def _open_validation_data(self, held_out: Any) -> None:
+    def _validation_data(self, held_out: Any) -> list[Batches]:
+        """Its batches at the cheapest size that should work, and at the loader's own."""
         trainer, options, passes = self._trainer, self._options, self._sources.passes
+        loaders = internals.validation_loaders(trainer)
+        passes.loader_index = (0,) if len(loaders) > 1 else ()
         if options.holdout is not None:
             loader, self._findings.data = held_out, f"{options.holdout:.0%} of the training data, held out"
         elif hasattr(options.val_loader, "__iter__"):
@@ -152,25 +156,24 @@ class Preflight:
                     f"Trainer(limit_val_batches=0) turns validation off; remove it, or {_NO_DATA}"
                 )
             # A second loader often holds the test set, which must not be tuned on unasked.
-            loaders, index = internals.validation_loaders(trainer), options.val_loader or 0
+            index = options.val_loader or 0
             if not loaders:
                 raise SetupError(f"there is no validation data; {_NO_DATA}")
             if index >= len(loaders):
                 raise SetupError(f"val_loader={index} is out of range; choose from 0 to {len(loaders) - 1}")
-            loader, passes.dataloader_idx = loaders[index], index
+            loader = loaders[index]
             self._findings.data = "the validation loader"
             if len(loaders) > 1:
+                passes.loader_index = (index,)
                 self._findings.data = (
                     f"validation loader {index} of {len(loaders)} (val_loader= picks another)"
                 )
-        self._sources.validation = Batches(
-            loader,
-            self._sources.seed,
-            size=getattr(trainer.train_dataloader, "batch_size", None),
-            exact=any(isinstance(layer, _BatchNorm) for layer in passes.module.modules()),
-            rank=trainer.global_rank,
-            ranks=trainer.world_size,
+        size = getattr(trainer.train_dataloader, "batch_size", None)
+        exact = any(isinstance(layer, _BatchNorm) for layer in passes.module.modules())
+        batches = partial(
+            Batches, loader, self._sources.seed, rank=trainer.global_rank, ranks=trainer.world_size
         )
+        return [batches(size=size, exact=exact), batches()]
 
     def _try_linearising(self, panel: Panel) -> None:
         sources, passes = self._sources, self._sources.passes

@@ -14,9 +14,10 @@ from ..knobs.panel import Panel
 from ..report.schedule import Schedule
 from .base import KnobCallback
 from .batches import Batches
+from .liveness import find_idle
 from .pacing import Pacing
-from .probes import find_idle
 from .round import Sources
+from .side_passes import SidePasses
 
 
 class ScheduleReplay(KnobCallback):
@@ -37,12 +38,11 @@ class ScheduleReplay(KnobCallback):
         self._columns: dict[str, str] = {}
         self._steps: int | None = None
 
-    def _begin(self, trainer: Trainer, batch: Any, batch_idx: int) -> Panel:
-        passes = self._side_passes(trainer)
+    def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         harness, names = passes.harness, self._source.names
         pacing = Pacing.of(trainer)
         sources = Sources(passes, 0)
-        with passes.session(), passes.sandbox.learning_what_is_written():
+        with passes.trial():
             harness.find(lambda: passes.train(batch, batch_idx, passes.copies(), 0), pacing.horizon(0))
             present = {knob.name.lower() for knob in (*harness.found, *self._own_knobs)}
             absent = [name for name in names if name.lower() not in present]

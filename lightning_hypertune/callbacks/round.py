@@ -1,6 +1,7 @@
 """The losses of one tuning round, in the form that estimators take."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..stn.linearised import collapse, forward_mode, linearised_up_to
 from ..stn.objective import Weights
 from . import internals
 from .batches import Batches
-from .sandbox import reseed
+from .randomness import reseed
 from .side_passes import SidePasses
 from .validation_loss import LossSource
 
@@ -107,8 +108,34 @@ class Round:
             return self.batch
         reseed(self._seed + 1, passes.device)
         with passes.sandbox(passes.module):
-            return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.step)), 0)
+            return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.step)))
 
     def _by_id(self, weights: Weights) -> dict[int, Tensor]:
         named = self.sources.passes.module.named_parameters()
         return {id(parameter): weights[name] for name, parameter in named if name in weights}
+
+
+class Forgiving:
+    """An `Objective` whose passes give NaN where `round` raises.
+
+    An odd batch, or a lack of memory, then costs a round and not the run. Under DDP all ranks see the NaN.
+    """
+
+    def __init__(self, round: Round) -> None:
+        self.train = self._guard(round.train)
+        self.train_linearised = self._guard(round.train_linearised)
+        self.validate = self._guard(round.validate)
+        self.validate_on_training_batch = self._guard(round.validate_on_training_batch)
+        self.average = round.average
+
+    @staticmethod
+    def _guard(side_pass: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*arguments: Any) -> None:
+            try:
+                side_pass(*arguments)
+            except Exception as error:
+                warnings.warn(f"A tuning round was skipped, since a pass raised {error!r}", stacklevel=1)
+                weight = next(iter(arguments[-1].values()))
+                weight.grad = torch.full_like(weight, torch.nan)
+
+        return guarded

@@ -1,11 +1,14 @@
-"""Lets user code run without leaving a trace in the model or in any random generator."""
+"""Lets user code run without leaving a trace in the model."""
 
+import io
 import random
 import sys
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -15,9 +18,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ..errors import SetupError
+from .write_watch import WriteWatch
+
 # Longer containers are restored, but their items are not looked into.
 _MOST_ITEMS = 1000
-# Larger tensors and arrays are not copied for each pass, unless a step is seen to write to them.
+# Larger tensors and arrays, buffers aside, are not copied unless a step is seen to write to them.
 _MOST_ELEMENTS = 2**18
 _DEEPEST = 8
 
@@ -33,9 +39,9 @@ _SERVICES = (sys.stdlib_module_names - {"types", "argparse", "collections", "__m
 
 @cache
 def _holds_state(kind: type) -> bool:
-    if issubclass(kind, type | Dataset | DataLoader | Optimizer | LRScheduler | type(sys)):
+    if issubclass(kind, type | Dataset | DataLoader | type(sys)):
         return False
-    if issubclass(kind, Sampler):
+    if issubclass(kind, Sampler | LRScheduler):
         return True
     bases = [base.__module__ for base in kind.__mro__[:-1]]
     if any(
@@ -45,26 +51,18 @@ def _holds_state(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in _SERVICES
 
 
-@contextmanager
-def borrowed_randomness(device: torch.device) -> Iterator[None]:
-    """Put the generators of Python, NumPy and torch back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+class _Unreadable(Iterator[Any]):
+    def __next__(self) -> Any:
+        raise SetupError(
+            "A step reads from an iterator that the module holds, so it cannot be run twice on one batch. "
+            "Return that loader from train_dataloader too, in a dict or a CombinedLoader."
+        )
 
 
-def reseed(seed: int, device: torch.device) -> None:
-    """Seed what `borrowed_randomness` restores. `torch.manual_seed` would reach other devices too."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+@cache
+def _slots(kind: type) -> list[Any]:
+    members = [member for base in kind.__mro__ for member in vars(base).values() if "__slots__" in vars(base)]
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
 def _refill(container: Any, saved: Any) -> None:
@@ -89,8 +87,7 @@ class Sandbox:
     """
 
     def __init__(self) -> None:
-        self._written: set[int] = set()
-        self._backups: dict[int, tuple[Tensor, Tensor]] | None = None
+        self.watch = WriteWatch()
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, Any] = {}
 
@@ -111,19 +108,6 @@ class Sandbox:
         """The batch to give a step, which may change it in place. Call it inside the sandbox."""
         return self._isolate(batch, 0, share=False)
 
-    @contextmanager
-    def learning_what_is_written(self) -> Iterator[None]:
-        """Back up the large tensors in host memory; restore those that change, and copy them from now on."""
-        self._backups = {}
-        try:
-            yield
-        finally:
-            backups, self._backups = self._backups, None
-            for key, (tensor, backup) in backups.items():
-                if not torch.equal(tensor.detach().cpu(), backup):
-                    self._written.add(key)
-                    tensor.data.copy_(backup)
-
     def _isolate(self, value: Any, depth: int, share: bool) -> Any:
         if id(value) in self._seen:
             return self._seen[id(value)]
@@ -131,7 +115,10 @@ class Sandbox:
         if isinstance(value, Tensor):
             result = self._tensor(value, share)
         elif isinstance(value, nn.Module):
+            self._isolate(value._buffers, -1, share=False)
             self._entries(vars(value), -2, share, skip=_MODULE_PLUMBING)
+        elif isinstance(value, Optimizer):
+            self._entries(vars(value), -4, share, skip=frozenset({"state", "_strategy"}))
         elif depth > _DEEPEST:
             pass
         elif isinstance(value, dict):
@@ -145,17 +132,30 @@ class Sandbox:
             if items := self._items(value, depth, share):
                 result = tuple.__new__(type(value), items) if hasattr(value, "_fields") else tuple(items)
         elif isinstance(value, np.ndarray):
-            result = value if share and value.size > _MOST_ELEMENTS else value.copy()
+            result = value if self._is_shared(value, value.size, share) else value.copy()
+        elif isinstance(value, weakref.ref) and isinstance(value(), Tensor):
+            result = weakref.ref(self._isolate(value(), depth, share))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            result = _Unreadable()
         elif isinstance(value, torch.Generator | np.random.RandomState):
             self._undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             self._undo.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, np.random.Generator):
             self._undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        elif hasattr(value, "__dict__") and _holds_state(type(value)):  # type: ignore[arg-type]
-            self._entries(vars(value), depth, share)
+        elif _holds_state(type(value)):  # type: ignore[arg-type]
+            self._object(value, depth, share)
         self._seen[id(value)] = result
         return result
+
+    def _object(self, value: Any, depth: int, share: bool) -> None:
+        if hasattr(value, "__dict__"):
+            self._entries(vars(value), depth, share)
+        for slot in _slots(type(value)):  # type: ignore[arg-type]
+            with suppress(AttributeError):  # An empty slot.
+                item = slot.__get__(value)
+                slot.__set__(value, self._isolate(item, depth + 1, share))
+                self._undo.append(partial(slot.__set__, value, item))
 
     def _entries(
         self, entries: dict[Any, Any], depth: int, share: bool, skip: frozenset[str] = frozenset()
@@ -184,9 +184,13 @@ class Sandbox:
         # Subclasses, such as lazy and quantised weights, may not survive a copy.
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             return tensor
-        large = tensor.numel() > _MOST_ELEMENTS and not tensor.is_inference()
-        if not (share and large) or id(tensor) in self._written:
+        if tensor.is_inference() or not self._is_shared(tensor, tensor.numel(), share):
             return tensor.detach().clone()
-        if self._backups is not None and id(tensor) not in self._backups:
-            self._backups[id(tensor)] = tensor, tensor.detach().to("cpu", copy=True)
+        self._undo.append(partial(self.watch.check, tensor, tensor._version))
         return tensor.detach()
+
+    def _is_shared(self, data: Any, size: int, share: bool) -> bool:
+        if not share or size <= _MOST_ELEMENTS or id(data) in self.watch.written:
+            return False
+        self.watch.share(data)
+        return True

@@ -9,16 +9,29 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..errors import SetupError
 from ..knobs.harness import Harness
 from . import internals
-from .sandbox import Sandbox, borrowed_randomness, reseed
+from .randomness import borrowed_randomness, reseed
+from .sandbox import Sandbox
 from .validation_loss import RETURNED, LossSource, StepResult
 
 StandIns = Mapping[int, Tensor]
 
 
-class _OptimizerReached(BaseException):
-    """Ends a manual `training_step` where it would change the weights."""
+class _Done(BaseException):
+    """Ends a step once it has logged the loss that is wanted, or where it would change the weights."""
+
+
+@contextmanager
+def _numpy_detaches() -> Iterator[None]:
+    """Validation code is written for `no_grad`, where `.numpy()` needs no `.detach()`."""
+    real = Tensor.numpy
+    Tensor.numpy = lambda self, **options: real(self.detach(), **options)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del Tensor.numpy
 
 
 def _is_hidden_state(value: Any) -> bool:
@@ -30,16 +43,21 @@ def _is_hidden_state(value: Any) -> bool:
 class SidePasses:
     """Runs steps on stand-in weights, which are given by the `id` of the parameters they replace."""
 
-    def __init__(self, trainer: Trainer, harness: Harness) -> None:
+    def __init__(self, trainer: Trainer, harness: Harness, scratch: str) -> None:
         self.trainer = trainer
         self.module = trainer.lightning_module
         self.harness = harness
         self.sandbox = Sandbox()
         self.device = trainer.strategy.root_device
-        self.dataloader_idx = 0
-        self._arity = {
-            h: len(internals.parameters_of(self.module, h)) for h in ("training_step", "validation_step")
+        # Lightning passes the index on only if there are several validation loaders.
+        self.loader_index: tuple[int, ...] = ()
+        self._takes_index = {
+            h: len(internals.parameters_of(self.module, h)) > 1 for h in ("training_step", "validation_step")
         }
+        self._loggers = internals.muted_loggers(trainer, scratch)
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._highest_scale = 2.0**16
+        self._wanted: str | None = None
         self._initial_hidden: list[tuple[nn.Module, str, Any]] = []
         self._result = StepResult()
 
@@ -48,10 +66,40 @@ class SidePasses:
         """Every pass runs inside one."""
         with (
             borrowed_randomness(self.device),
-            internals.silenced(self.trainer, self._log),
+            internals.silenced(self.trainer, self._log, self._loggers),
             torch.compiler.set_stance("force_eager"),
         ):
             yield
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """A session before the first step, which learns what the steps write to."""
+        weights = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        with self.session(), self.sandbox.watch.learning():
+            for weight in weights.values():
+                self.sandbox.watch.share(weight)
+            yield
+        if reached := [name for name, weight in weights.items() if id(weight) in self.sandbox.watch.written]:
+            raise SetupError(
+                f"A step or hook changes {reached[0]} through a reference that the module does not hold, so "
+                "tuning passes would change it too. Reach it through self.parameters(), or move that code "
+                "to on_train_batch_end."
+            )
+
+    def gives_gradient(self, batch: Any, batch_idx: int) -> bool:
+        stand_ins = self.copies()
+        with self.trial():
+            self.train(batch, batch_idx, stand_ins, 0)
+        found = torch.tensor(float(any(w.grad is not None for w in stand_ins.values())), device=self.device)
+        self.average([found])
+        return bool(found == 1)
+
+    def lower_loss_scale(self) -> bool:
+        """The scaler starts too high, and comes down only over the first real steps."""
+        if self._scaler is None or self._highest_scale <= 1:
+            return False
+        self._highest_scale /= 16
+        return True
 
     def copies(self) -> dict[int, Tensor]:
         parameters = (p for p in self.module.parameters() if p.requires_grad)
@@ -68,7 +116,7 @@ class SidePasses:
     ) -> None:
         """Add the gradient of the training loss and its penalties to the stand-ins."""
         reseed(seed, self.device)
-        with self.sandbox(self.module, stand_ins), torch.enable_grad(), self.harness.forward(), around_step():
+        with self._isolated(stand_ins), around_step():
             batch = self.harness.augmented(self.sandbox.protect(batch))
             self._training_step(batch, batch_idx, lambda loss: finish_loss(self.harness.penalised(loss)))
 
@@ -77,7 +125,7 @@ class SidePasses:
     ) -> StepResult:
         """Add the gradient of the validation loss, as on the first batch of a validation epoch."""
         reseed(seed, self.device)
-        with self.sandbox(self.module, stand_ins), torch.enable_grad(), self.harness.forward():
+        with self._isolated(stand_ins), _numpy_detaches():
             for layer in self.module.modules():
                 # With running statistics, rescaling the weights before a BatchNorm would look like a gain.
                 # cuDNN's RNNs have no backward pass in eval mode.
@@ -89,15 +137,18 @@ class SidePasses:
                 setattr(layer, name, self.sandbox.protect(value))
             batch = self.sandbox.protect(batch)
             with internals.validating(self.trainer):
-                if internals.defines(self.module, "validation_step"):
+                if source.with_hooks:
                     self.module.on_validation_start()
                     self.module.on_validation_epoch_start()
                 if not on_device:
-                    batch = internals.to_device(self.trainer, batch, self.dataloader_idx)
+                    batch = internals.to_device(self.trainer, batch, *self.loader_index)
                 if source.hook == "training_step":
                     return self._training_step(batch, source.batch_idx, lambda loss: loss)
-                self.module.on_validation_batch_start(batch, source.batch_idx)
-                result = self._call(source.hook, batch, source.batch_idx, self.dataloader_idx)
+                if source.with_hooks:
+                    self.module.on_validation_batch_start(batch, source.batch_idx, *self.loader_index)
+                result = self._call(
+                    source.hook, batch, source.batch_idx, *self.loader_index, until=source.name
+                )
                 if source.name is not None and (loss := result.losses().get(source.name)) is not None:
                     self._backward(loss)
                 return result
@@ -130,6 +181,14 @@ class SidePasses:
             for tensor, part in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
+    @contextmanager
+    def _isolated(self, stand_ins: StandIns) -> Iterator[None]:
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        state = self.module, *self.trainer.optimizers, *schedulers
+        self._wanted = None
+        with self.sandbox(state, stand_ins), torch.enable_grad(), self.harness.forward():
+            yield
+
     def _training_step(self, batch: Any, batch_idx: int, objective: Callable[[Tensor], Tensor]) -> StepResult:
         if self.module.automatic_optimization:
             result = self._call("training_step", batch, batch_idx)
@@ -145,30 +204,34 @@ class SidePasses:
         def step(closure: Callable[[], object] | None = None, **kwargs: Any) -> None:
             if closure is not None:
                 closure()
-            raise _OptimizerReached
+            raise _Done
 
         with (
             internals.optimizers_disarmed(self.trainer, step),
             internals.overridden(self.module, manual_backward=backward),
-            suppress(_OptimizerReached),
         ):
             self._call("training_step", batch, batch_idx)
         return self._result
 
-    def _call(self, hook: str, *arguments: Any) -> StepResult:
-        self._result = result = StepResult()
+    def _call(
+        self, hook: str, batch: Any, batch_idx: int, *index: int, until: str | None = None
+    ) -> StepResult:
+        self._result, self._wanted = StepResult(), until
+        arguments = (batch, batch_idx, *index) if self._takes_index[hook] else (batch, *index)
         plugin = self.trainer.precision_plugin
-        with plugin.train_step_context() if hook == "training_step" else plugin.val_step_context():
-            result.returned = getattr(self.module, hook)(*arguments[: self._arity[hook]])
-        return result
+        with (
+            suppress(_Done),
+            plugin.train_step_context() if hook == "training_step" else plugin.val_step_context(),
+        ):
+            self._result.returned = getattr(self.module, hook)(*arguments)
+        return self._result
 
     def _backward(self, loss: Tensor, **kwargs: Any) -> None:
-        # In fp16 the gradients would underflow without the scaler's factor.
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         leaves = [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
         with ExitStack() as hooks, torch.autocast(self.device.type, enabled=False):
-            if scaler is not None:
-                factor = scaler.scale(torch.ones((), device=loss.device))
+            # In fp16 the gradients would underflow without the scaler's factor.
+            if self._scaler is not None:
+                factor = self._scaler.scale(torch.ones((), device=loss.device)).clamp(max=self._highest_scale)
                 loss = loss * factor
                 for leaf in leaves:
                     hooks.enter_context(leaf.register_hook(lambda gradient: gradient / factor))
@@ -179,3 +242,5 @@ class SidePasses:
 
     def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self._result.logged[name] = value
+        if name == self._wanted:
+            raise _Done

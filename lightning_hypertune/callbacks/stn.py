@@ -19,8 +19,9 @@ from .loop import TuningLoop
 from .options import parse_options
 from .pacing import Pacing
 from .preflight import Preflight
+from .randomness import borrowed_randomness
 from .round import Sources
-from .sandbox import borrowed_randomness
+from .side_passes import SidePasses
 from .training_data import hold_out
 
 FORMAT_VERSION = 1
@@ -130,7 +131,7 @@ class STNCallback(KnobCallback):
         if self._options.holdout is not None:
             self._cleanup.enter_context(internals.training_loader_changed(trainer, split))
 
-    def _begin(self, trainer: Trainer, batch: Any, batch_idx: int) -> Panel:
+    def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         self._began = time.perf_counter()
         options, stored = self._options, self._resumable(trainer)
         self._seed = stored.get("seed") or trainer.strategy.broadcast(torch.initial_seed() % 2**61 + 1)
@@ -144,7 +145,7 @@ class STNCallback(KnobCallback):
         pacing = Pacing.of(
             trainer, options.every or (_PAPER_EVERY[options.method] if options.paper else None)
         )
-        sources = Sources(self._side_passes(trainer), self._seed)
+        sources = Sources(passes, self._seed)
         found = Preflight(sources, options, batch, batch_idx).run(pacing.horizon(0), self._held_out)
         self.skipped, self.adapted = found.skipped, found.adapted
         panel = options.selection.panel(found.knobs)
@@ -185,8 +186,8 @@ class STNCallback(KnobCallback):
         _say(trainer, tables.closing(panel.knobs.values(), start, self.rounds, self.skipped_rounds, share))
         if self.skipped_rounds > self.rounds:
             warnings.warn(
-                f"{self.skipped_rounds} of {self.skipped_rounds + self.rounds} tuning rounds met non-finite "
-                "values. Look for NaN in the validation data, or narrow bounds=.",
+                f"{self.skipped_rounds} of {self.skipped_rounds + self.rounds} tuning rounds were skipped. "
+                "Look for NaN in the validation data, or an earlier warning of a pass that raised.",
                 stacklevel=2,
             )
         elif self.rounds < 2 and not trainer.fast_dev_run:  # type: ignore[attr-defined]

@@ -32,12 +32,17 @@ class StepResult:
         }
 
 
-def choose_loss(names: Sequence[str], minimised: Sequence[str]) -> str | None:
+def choose_loss(result: StepResult, minimised: Sequence[str]) -> str | None:
     """The name that clearly stands for the loss, given the metrics that other callbacks minimise."""
+    names = list(result.losses())
+    # A return value that is also logged is judged by that name: it may be a score, such as a PSNR.
+    unnamed = not any(value is result.returned for value in result.logged.values())
+    returned = [name for name, value in result.logged.items() if value is result.returned and name in names]
     candidates = (
         [name for name in names if _THE_LOSS.fullmatch(name)][:1],
         [name for name in names if name in minimised][:1],
-        [name for name in names if name == RETURNED],
+        [name for name in names if name == RETURNED and unnamed],
+        [name for name in returned if _A_LOSS.search(name)][:1],
         [name for name in names if _A_LOSS.search(name)],
     )
     return next((found[0] for found in candidates if len(found) == 1), None)
@@ -50,6 +55,7 @@ class LossSource:
     hook: str = "training_step"
     name: str | None = None
     batch_idx: int = 0
+    with_hooks: bool = False
 
     def __str__(self) -> str:
         if self.hook == "training_step":

@@ -22,6 +22,12 @@ def _mask(like: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
     return drop(like.new_ones(shape), rate)
 
 
+def _drop_input(rate: Setting, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not (rate.value and layer.training and args):
+        return args
+    return (drop(args[0], rate.value), *args[1:])
+
+
 def insert_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
     """Drop the inputs of hidden linear layers; failing those, of hidden convolutions or the only layer."""
     layers = list(layers_of(model, (nn.Linear, nn.Embedding, nn.RNNBase, *_CONVOLUTIONS)).items())
@@ -31,15 +37,10 @@ def insert_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
         or [(path, layer) for path, layer in layers[:1] if isinstance(layer, (nn.Linear, *_CONVOLUTIONS))]
     )
 
-    def before(rate: Setting, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (rate.value and layer.training and args):
-            return args
-        return (drop(args[0], rate.value), *args[1:])
-
     knobs = []
     for path, layer in chosen:
         rate = Setting()
-        hooks.enter_context(layer.register_forward_pre_hook(partial(before, rate)))
+        hooks.enter_context(layer.register_forward_pre_hook(partial(_drop_input, rate)))
         knobs.append(rate.knob(f"dropout/{path}.input", HIGHEST_RATE, layer=layer))
     return knobs
 
@@ -57,62 +58,67 @@ def _drop_sequences(rnn: nn.RNNBase, sequences: Any, rate: float) -> Any:
     return sequences * _mask(sequences, tuple(shape), rate)
 
 
+def _drop_rnn_input(rate: Setting, rnn: nn.RNNBase, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (_drop_sequences(rnn, args[0], rate.value), *args[1:]) if args else args
+
+
+def _drop_rnn_output(rate: Setting, rnn: nn.RNNBase, args: Any, output: tuple[Any, Any]) -> tuple[Any, Any]:
+    return _drop_sequences(rnn, output[0], rate.value), output[1]
+
+
 def variational_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
     """Drop the input of the first recurrent layer and the output of each (Gal and Ghahramani, 2016)."""
-
-    def before(rate: Setting, rnn: nn.RNNBase, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (_drop_sequences(rnn, args[0], rate.value), *args[1:]) if args else args
-
-    def after(rate: Setting, rnn: nn.RNNBase, args: Any, output: tuple[Any, Any]) -> tuple[Any, Any]:
-        return _drop_sequences(rnn, output[0], rate.value), output[1]
 
     knobs: list[Knob] = []
     for path, rnn in layers_of(model, nn.RNNBase).items():
         if not knobs:
             rate = Setting()
-            hooks.enter_context(rnn.register_forward_pre_hook(partial(before, rate)))
+            hooks.enter_context(rnn.register_forward_pre_hook(partial(_drop_rnn_input, rate)))
             knobs.append(rate.knob(f"variational_dropout/{path}.input", HIGHEST_RATE, layer=rnn))
         rate = Setting()
-        hooks.enter_context(rnn.register_forward_hook(partial(after, rate)))
+        hooks.enter_context(rnn.register_forward_hook(partial(_drop_rnn_output, rate)))
         knobs.append(rate.knob(f"variational_dropout/{path}.output", HIGHEST_RATE, layer=rnn))
     return knobs
+
+
+def _drop_words(rate: Setting, layer: nn.Embedding, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if not (rate.value and layer.training and args):
+        return output
+    return output * _mask(output, (layer.num_embeddings, 1), rate.value)[args[0]]
 
 
 def embedding_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
     """Drop whole words: all uses of a token in a batch go together."""
 
-    def after(rate: Setting, layer: nn.Embedding, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not (rate.value and layer.training and args):
-            return output
-        return output * _mask(output, (layer.num_embeddings, 1), rate.value)[args[0]]
-
     knobs = []
     for path, layer in layers_of(model, nn.Embedding).items():
         rate = Setting()
-        hooks.enter_context(layer.register_forward_hook(partial(after, rate)))
+        hooks.enter_context(layer.register_forward_hook(partial(_drop_words, rate)))
         knobs.append(rate.knob(f"embedding_dropout/{path}", HIGHEST_RATE, layer=layer))
     return knobs
+
+
+# The fused kernels read `_flat_weights`. Masking that list leaves the parameters as they are.
+def _mask_weights(rate: Setting, rnn: nn.RNNBase, args: Any) -> None:
+    if rate.value and rnn.training:
+        rnn._update_flat_weights()
+        rnn._flat_weights = [
+            drop(getattr(rnn, name), rate.value) if "weight_hh" in name else getattr(rnn, name)
+            for name in rnn._flat_weights_names
+        ]
+
+
+def _unmask_weights(rate: Setting, rnn: nn.RNNBase, args: Any, output: Any) -> None:
+    if rate.value and rnn.training:
+        rnn._flat_weights = [getattr(rnn, name) for name in rnn._flat_weights_names]
 
 
 def weight_dropout(model: nn.Module, hooks: ExitStack) -> list[Knob]:
     """DropConnect on the hidden-to-hidden weights of all recurrent layers (Merity et al., 2018)."""
     rate = Setting()
 
-    # The fused kernels read `_flat_weights`. Masking that list leaves the parameters as they are.
-    def before(rnn: nn.RNNBase, args: Any) -> None:
-        if rate.value and rnn.training:
-            rnn._update_flat_weights()
-            rnn._flat_weights = [
-                drop(getattr(rnn, name), rate.value) if "weight_hh" in name else getattr(rnn, name)
-                for name in rnn._flat_weights_names
-            ]
-
-    def after(rnn: nn.RNNBase, args: Any, output: Any) -> None:
-        if rate.value and rnn.training:
-            rnn._flat_weights = [getattr(rnn, name) for name in rnn._flat_weights_names]
-
     rnns = list(layers_of(model, nn.RNNBase).values())
     for rnn in rnns:
-        hooks.enter_context(rnn.register_forward_pre_hook(before))
-        hooks.enter_context(rnn.register_forward_hook(after, always_call=True))
+        hooks.enter_context(rnn.register_forward_pre_hook(partial(_mask_weights, rate)))
+        hooks.enter_context(rnn.register_forward_hook(partial(_unmask_weights, rate), always_call=True))
     return [rate.knob("weight_dropout", HIGHEST_RATE, layer=rnns[0])] if rnns else []

@@ -1,7 +1,7 @@
 """Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -68,19 +68,22 @@ class WeightDecay:
         self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
         self.style = decay_style(optimizer) if self._has_option else None
 
-    def find(self, steps: int) -> tuple[list[Knob], dict[str, str]]:
+    def find(self, steps: int, sparse: Collection[Tensor] = ()) -> tuple[list[Knob], dict[str, str]]:
         """The knobs for a run of about `steps` steps, and the groups left out, with reasons."""
         if self.style is None:
             fault = "could not be shown to use its" if self._has_option else "has no"
             return [], {"weight_decay": f"{type(self.optimizer).__name__} {fault} weight_decay option"}
         groups = dict(enumerate(self.optimizer.param_groups))
         training = {i: g for i, g in groups.items() if any(p.requires_grad for p in g["params"])}
+        sparse_ids = {id(weight) for weight in sparse}
+        barred = [i for i, g in training.items() if any(id(p) in sparse_ids for p in g["params"])]
         # An author who decays some groups has chosen to spare the rest. One who decays none has not chosen.
         tuned = (
             [i for i, group in training.items() if group["weight_decay"] > 0]
             or [i for i, group in training.items() if any(p.dim() > 1 for p in group["params"])]
             or list(training)
         )
+        tuned = [index for index in tuned if index not in barred]
         knobs = []
         for index in tuned:
             name = "weight_decay" if len(tuned) == 1 else f"weight_decay/{index}"
@@ -94,7 +97,8 @@ class WeightDecay:
             for index in groups
             if index not in tuned
         }
-        return knobs, skipped
+        reason = "torch's optimizers cannot decay weights with sparse gradients"
+        return knobs, skipped | {f"weight_decay/{index}": reason for index in barred}
 
     def _span(self, group: Mapping[str, float], steps: int) -> tuple[float, int]:
         """The highest decay, and how many decades below it still have an effect."""
@@ -102,6 +106,9 @@ class WeightDecay:
             return 1.0, 4
         # The other two shrink the weights by exp(-decay * summed rates) over the run.
         rate = max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
+        if "initial_lr" not in group:
+            # A warm-up written by hand leaves no other trace of the full rate.
+            rate = max(rate, float(self.optimizer.defaults.get("lr") or 0.0))
         rate /= max(1 - group.get("momentum", 0.0), 0.01)
         exponent, decades = (10.0, 2) if self.style == "decoupled" else (300.0, 3)
         highest = min(10.0, exponent / max(rate * max(steps, 1000), 1e-12))

@@ -52,14 +52,23 @@ def drop(input: Tensor, rate: float) -> Tensor:
     return input * kept.mul_(levels / (levels - dropped)).to(input.dtype)
 
 
-class _FastDropout(nn.Dropout):
+class _Swapped(nn.Dropout):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle made during the fit has the layer's own class."""
+        state = dict(vars(self))
+        shared, rate = state.pop("shared_dimensions", 0), state.pop("rate", self.p)
+        kind = next(kind for kind, dimensions in _SHARED_DIMENSIONS.items() if dimensions == shared)
+        return kind, (), state | {"p": float(rate)}
+
+
+class _FastDropout(_Swapped):
     """Keeps a model whose rates rise from 0 from paying for torch's dropout."""
 
     def forward(self, input: Tensor) -> Tensor:
         return drop(input, self.p) if self.training and self.p else input
 
 
-class _TensorRateDropout(nn.Dropout):
+class _TensorRateDropout(_Swapped):
     """Inside `torch.compile`, each new float would compile the model again. A tensor's value does not."""
 
     rate: Tensor

@@ -25,6 +25,7 @@ _DROPOUTS = [
     getattr(functional, name)
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 ]
+_ATTENTION = functional.scaled_dot_product_attention
 _CROSS_ENTROPY = functional.cross_entropy
 _CROSS_ENTROPY_ARGUMENTS = list(inspect.signature(_CROSS_ENTROPY).parameters)
 
@@ -77,10 +78,12 @@ class FunctionalCalls:
         self._device = device
         self._sites: dict[tuple[int, CodeType, int], _Site] = {}
         self._smoothing: _Smoothing | None = None
+        self.skipped: dict[str, str] = {}
         self._recording = False
         self._rates_of_attributes: Collection[float] = ()
 
         wrappers = {id(function): self._wrap_dropout(function) for function in _DROPOUTS}
+        wrappers[id(_ATTENTION)] = self._wrap_attention()
         wrappers[id(_CROSS_ENTROPY)] = self._wrap_cross_entropy()
         # The files that define the layers may have imported the functions by name.
         files = {base.__module__ for layer in model.modules() for base in type(layer).__mro__}
@@ -114,7 +117,7 @@ class FunctionalCalls:
 
     def knobs(self) -> list[Knob]:
         knobs = [s.rate.knob(s.name, HIGHEST_RATE, layer=s.layer) for s in self._sites.values()]
-        if self._smoothing is not None:
+        if self._smoothing is not None and "label_smoothing" not in self.skipped:
             high = max(HIGHEST_SMOOTHING, min(2 * self._smoothing.authored, 0.9), self._smoothing.authored)
             knobs.append(Knob(self._smoothing, "value", name="label_smoothing", range=(0.0, high)))
         return knobs
@@ -142,6 +145,23 @@ class FunctionalCalls:
 
         return dropout
 
+    def _wrap_attention(self) -> Callable[..., Tensor]:
+        def attention(
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attn_mask: Tensor | None = None,
+            dropout_p: float = 0.0,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Tensor:
+            # A rate of 0 may well mean eval mode, and lets torch use faster kernels.
+            if dropout_p and not torch.compiler.is_compiling():
+                dropout_p = self._rate(sys._getframe(1), dropout_p)
+            return _ATTENTION(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+
+        return attention
+
     def _rate(self, caller: FrameType, rate: float) -> float:
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
             return rate
@@ -168,6 +188,10 @@ class FunctionalCalls:
             given = kwargs.pop("label_smoothing", 0.0)
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):
                 self._smoothing = _Smoothing(float(given), self._device)
+            if self._recording and not given and kwargs["input"].min() < -1e3:
+                self.skipped["label_smoothing"] = (
+                    "some logits are masked, and would get a share of the target"
+                )
             smoothing = self._smoothing
             # Of several losses, tune those that the author smooths most.
             if smoothing is None or given != smoothing.authored or not smoothing.moved:

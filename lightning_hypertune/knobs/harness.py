@@ -99,8 +99,10 @@ class Harness:
             for path, augment in augments.items()
             for knob in _augment_knobs(augment, f"@{path}" if len(augments) > 1 else "")
         ]
-        decays, skipped = self.decay.find(steps)
-        self.skipped |= skipped
+        embeddings = layers_of(self._model, (nn.Embedding, nn.EmbeddingBag)).values()
+        sparse = [layer.weight for layer in embeddings if layer.sparse and layer.weight.requires_grad]
+        decays, skipped = self.decay.find(steps, sparse)
+        self.skipped |= skipped | self.calls.skipped
         self.found = self._settable([*rates.knobs.values(), *self.calls.knobs(), *decays, *placed])
 
     def add_regularisers(self, names: Collection[str]) -> None:

@@ -42,6 +42,6 @@ def closing(
         (k.name, f"{start[k.name]:.3g}", f"{k.get():.3g}", "at its upper bound" * (k.get() >= k.scale.high))
         for k in knobs
     ]
-    lost = f" ({skipped} more skipped for non-finite values)" if skipped else ""
+    lost = f" ({skipped} more skipped)" if skipped else ""
     title = f"STNCallback: {rounds} rounds{lost}; tuning took {share:.0%} of the training time"
     return "\n".join([title, *_table([("knob", "start", "tuned", ""), *rows])])

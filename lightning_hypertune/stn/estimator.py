@@ -51,12 +51,7 @@ class Estimator:
 
         # First, because a response that has just learned from a batch overlaps with that batch's noise.
         slopes = [] if gap is None else [self._hypergradient(objective, weights, gap, probe)]
-        offset = self._training_gradient(objective, real, weights, here)
-        layers = self.response.layers
-        gradients = {
-            name: layers[name].part(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-            for name, weight in weights.items()
-        }
+        offset, gradients = self._training_gradient(objective, real, weights, here)
         objective.average([*slopes, *gradients.values()])
         size = torch.stack([norm.float() for norm in torch._foreach_norm(list(gradients.values()))]).sum()
         read = torch.cat([*slopes, size[None]]).cpu()
@@ -107,8 +102,8 @@ class Estimator:
 
     def _training_gradient(
         self, objective: Objective, real: Weights, weights: Weights, here: Tensor
-    ) -> Tensor:
-        """Leave the method's gradient in `weights`, and return the offset that it was taken at."""
+    ) -> tuple[Tensor, Weights]:
+        """The offset, and the method's gradient there for the part of each weight that responds."""
         scale = self.perturbation.scale
         centre = here.clamp(scale, 1 - scale)
         offset = (centre + self.perturbation.draw(self._draws - 1)).clamp(0, 1) - centre
@@ -118,17 +113,20 @@ class Estimator:
             self.response.add_shift(weights, step)
             return (centre + step).tolist()
 
-        if self._method == "delta" and self._paper:
-            objective.train_linearised(shifted_by(offset), weights)
-            return offset
-        if self._method == "delta":
+        def gradients() -> Weights:
+            taken = {}
+            for name, weight in weights.items():
+                gradient, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad, None
+                taken[name] = self.response.layers[name].part(gradient).contiguous()
+            return taken
+
+        linearised = self._method == "delta" and self._paper
+        (objective.train_linearised if linearised else objective.train)(shifted_by(offset), weights)
+        first = gradients()
+        if self._method == "delta" and not linearised:
             objective.train(shifted_by(-offset), weights)
-            # Gradients accumulate, so the next pass leaves the difference without a second buffer.
-            for weight in weights.values():
-                if weight.grad is not None:
-                    weight.grad.neg_()
-        objective.train(shifted_by(offset), weights)
-        return offset
+            torch._foreach_sub_(list(first.values()), list(gradients().values()))
+        return offset, first
 
     def _learn(self, real: Weights, gradients: Weights, here: Tensor, offset: Tensor) -> None:
         credited = here - _ORIGIN if self._method == "stn" else torch.zeros_like(here)
