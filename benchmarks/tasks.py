@@ -62,8 +62,8 @@ def corrupted(corruption: str) -> Task:
     return Task(CNN, lambda root: CorruptedData(root / "fashion_mnist", corruption=corruption), 30, IMAGE)
 
 
-def treebank(root: Path) -> PTBData:
-    return PTBData(root / "ptb", test_words=30_000)
+def treebank(root: Path, **sizes: Any) -> PTBData:
+    return PTBData(root / "ptb", test_words=30_000, **sizes)
 
 
 IMAGE = {"augment": "image"}
@@ -74,7 +74,13 @@ TASKS = {
     "large": Task(MLP, partial(fashion, train_size=None), 8),
     "large_cnn": Task(CNN, partial(fashion, train_size=None), 8),
     "lstm": Task(LanguageModel, treebank, 28, {"add": LSTM_KNOBS, **PAPER_KNOBS_ONLY}),
-    "lstm_output": Task(LanguageModel, treebank, 28, {"knobs": "dropout/output_dropout"}),
+    "lstm_output": Task(
+        LanguageModel,
+        partial(treebank, train_words=200_000, val_words=20_000),
+        11,
+        {"knobs": "dropout/output_dropout"},
+    ),
+    "lstm_output_small": Task(LanguageModel, treebank, 28, {"knobs": "dropout/output_dropout"}),
     "tabular": Task(
         partial(Regressor, 11), lambda root: TabularData(root / "uci", file="wine-quality-red.txt"), 120
     ),
