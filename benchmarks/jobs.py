@@ -66,13 +66,19 @@ def parser(description: str | None, tasks: Sequence[str], seeds: int = 3) -> arg
 def _method_version() -> str:
     """Changes with the code that decides where the knobs go."""
     package = ROOT / "lightning_hypertune"
-    deciding = ["knobs/stepper.py", "knobs/decay.py", "callbacks/pacing.py", "callbacks/loop.py"]
+    deciding = [
+        "knobs/stepper.py",
+        "knobs/decay.py",
+        "knobs/dropout.py",
+        "callbacks/pacing.py",
+        "callbacks/loop.py",
+    ]
     paths = sorted([*package.glob("stn/*.py"), *(package / name for name in deciding)])
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _path(options: argparse.Namespace, job: Job) -> Path:
-    version = "" if job.tuner is None else _method_version()
+    version = "" if job.tuner is None and job.replay is None else _method_version()
     key = json.dumps([asdict(job), TASKS[job.task].epochs, options.accelerator, version], sort_keys=True)
     return options.results / f"{job.task}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 

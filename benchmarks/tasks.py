@@ -76,7 +76,7 @@ TASKS = {
     "lstm": Task(LanguageModel, treebank, 28, {"add": LSTM_KNOBS, **PAPER_KNOBS_ONLY}),
     "lstm_output": Task(
         LanguageModel,
-        partial(treebank, train_words=200_000, val_words=20_000),
+        partial(treebank, train_words=160_000, val_words=20_000),
         11,
         {"knobs": "dropout/output_dropout"},
     ),

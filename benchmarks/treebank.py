@@ -12,7 +12,7 @@ from lightning_hypertune import Schedule
 from .jobs import Job, parser, print_table, run_all, schedule_of
 
 RATES = (0.05, 0.3, 0.5, 0.7, 0.9)
-GRID = (0.05, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9)
+GRID = (0.05, 0.2, 0.3, 0.4, 0.5, 0.7)
 DROPOUTS = [
     "variational_dropout/lstm2.output",
     "variational_dropout/lstm1.output",

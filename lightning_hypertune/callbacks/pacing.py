@@ -60,10 +60,10 @@ class Pacing:
         return max(1, min(20, self.horizon(0) // 10))
 
     def every(self, step: int) -> int:
-        """15 steps, but fewer to fit 20 rounds into a short run, and more in a long one."""
+        """15 steps, but fewer to fit 20 rounds into a short run, and more in one that has room for 80."""
         if self.fixed_every is not None:
             return self.fixed_every
         steps = self.horizon(step)
         # A run of unknown length may be short too.
         fitting = steps // 20 if self.planned is not None else step // 10
-        return max(1, min(fitting, max(15, round(math.sqrt(steps) / 3))))
+        return max(1, min(fitting, max(15, round(min(steps / 80, math.sqrt(steps) / 1.8)))))

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -46,10 +47,12 @@ def drop(input: Tensor, rate: float) -> Tensor:
     if input.device.type != "cpu" or input.is_nested:
         return functional.dropout(input, rate)
     count, levels = input.numel(), 2**16
-    words = torch.empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    # Seeded from torch, so that seeding, checkpointing and shared noise work as with any dropout.
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    draws = np.random.SFC64(seed).random_raw((count + 3) // 4).view(np.int16)[:count]
     dropped = min(round(rate * levels), levels - 1)
-    kept = words.view(torch.int16)[:count].view(input.shape).float().ge_(dropped - levels // 2)
-    return input * kept.mul_(levels / (levels - dropped)).to(input.dtype)
+    kept = (draws >= dropped - levels // 2) * np.float32(levels / (levels - dropped))
+    return input * torch.from_numpy(kept.reshape(input.shape)).to(input.dtype)
 
 
 class _Swapped(nn.Dropout):
