@@ -24,13 +24,13 @@ class ScheduleReplay(KnobCallback):
     """Sets a model's knobs from a schedule, stretched to the length of this run. Needs no validation data.
 
     Args:
-        schedule: A `Schedule`, or the path of a saved one.
+        path: A saved schedule, or a `Schedule` itself.
         knobs: The `Knob` objects of your own that the schedule names. All others are found or added.
     """
 
-    def __init__(self, schedule: Schedule | str | PathLike[str], knobs: Sequence[Knob] = ()) -> None:
+    def __init__(self, path: Schedule | str | PathLike[str], knobs: Sequence[Knob] = ()) -> None:
         super().__init__(knobs)
-        self._source = schedule if isinstance(schedule, Schedule) else Schedule.load(schedule)
+        self._source = path if isinstance(path, Schedule) else Schedule.load(path)
         refuse(
             "ScheduleReplay got bad arguments",
             [] if self._source else ["the schedule is empty; fit a tuner first"],

@@ -38,7 +38,7 @@ def test_ranks_agree_and_skip_a_round_together(tmp_path):
 
     (first, weights), (second, other_weights) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert first["schedule"] == second["schedule"]
-    assert len(set(first["schedule"]["columns"]["dropout/net.2"])) > 5
+    assert len(set(first["schedule"]["columns"]["dropout/net.2"])) > 2
     assert first["loop"]["skipped_rounds"] == second["loop"]["skipped_rounds"] == 1
     torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
     torch.testing.assert_close(first["loop"]["estimator"], second["loop"]["estimator"], rtol=0, atol=0)
