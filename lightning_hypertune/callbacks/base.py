@@ -15,6 +15,7 @@ from ..knobs.knob import Knob
 from ..knobs.panel import Panel
 from ..report.schedule import Schedule
 from . import internals
+from .reporting import log_round
 from .side_passes import SidePasses
 from .training_data import WorkerLink
 
@@ -174,15 +175,13 @@ class KnobCallback(Callback):
             internals.overridden(trainer.strategy, training_step=training_step, backward=backward)
         )
 
-    def _record(self, trainer: Trainer) -> None:
+    def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
         assert self._panel is not None
         values: Mapping[str, float] = self._panel.values
         self.schedule.append(trainer.global_step, values)
         if self._link is not None:
             self._link.send()
-        for logger in trainer.loggers:
-            metrics = {f"hypertune/{name}": value for name, value in values.items()}
-            logger.log_metrics(metrics, step=internals.logger_step(trainer))
+        log_round(trainer, values, diagnostics or {})
 
 
 def _awaits_weights(trainer: Trainer) -> bool:

@@ -1,14 +1,14 @@
 """The tuning loop: side passes, then a hypergradient, then a step of the knobs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import refuse
 from ..knobs.panel import Panel
 from ..knobs.scale import Scale
 from ..knobs.stepper import Stepper
-from ..stn.estimator import Estimator
+from ..stn.objective import Objective
 from .options import Options
 from .pacing import Pacing
 from .round import Forgiving, Round, Sources
@@ -18,13 +18,39 @@ _PAPER_LR = 0.0025
 _COUNTERS = ("rounds", "skipped_rounds", "_next_round", "_last_step", "_peak_rate")
 
 
+class HypergradientEstimator(Protocol):
+    @property
+    def scales(self) -> Sequence[float]:
+        """How far each position is perturbed."""
+
+    def round(
+        self, objective: Objective, positions: Sequence[float], gap: Sequence[float] | None
+    ) -> list[float] | None:
+        """The slope of (validation loss - gap * training loss) in the positions, or None if not finite."""
+
+    def follow(self, old: Sequence[float], new: Sequence[float]) -> None:
+        """Called when the knobs move."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 class TuningLoop:
-    def __init__(self, sources: Sources, panel: Panel, pacing: Pacing, options: Options) -> None:
+    """`diagnostics` holds the last round's `hypergradient/<knob>` and `perturbation/<knob>`."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        panel: Panel,
+        pacing: Pacing,
+        options: Options,
+        estimator: HypergradientEstimator,
+    ) -> None:
         self._sources, self._panel, self._pacing, self._options = sources, panel, pacing, options
         self._trainer = trainer = sources.passes.trainer
-        self.estimator = Estimator(
-            trainer.lightning_module, panel, options.method, sources.seed, paper=options.paper
-        )
+        self.estimator = estimator
+        self.diagnostics: dict[str, float] = {}
         self._stepper = Stepper(panel, steadied=not options.paper)
         self.rounds = 0
         self.skipped_rounds = 0
@@ -56,6 +82,15 @@ class TuningLoop:
             self.skipped_rounds += 1
             return False
         self.rounds += 1
+        self.diagnostics = {
+            f"{quantity}/{knob.name}": value
+            for quantity, values in (
+                ("hypergradient", hypergradient),
+                ("perturbation", self.estimator.scales),
+            )
+            for group, value in zip(self._panel.groups, values, strict=True)
+            for knob in group
+        }
         positions = self._stepper.step(self._panel.positions, hypergradient, self._knob_lr(step))
         self.estimator.follow(self._panel.positions, positions)
         self._panel.move(positions)

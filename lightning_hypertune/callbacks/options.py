@@ -1,7 +1,7 @@
 """The arguments of `STNCallback`, checked."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -12,6 +12,8 @@ from ..knobs.knob import Knob
 from ..knobs.selection import Selection
 
 METHODS = ("delta", "centered", "stn")
+
+Patterns = str | Sequence[str]
 
 
 def as_list(value: Any) -> list[Any]:

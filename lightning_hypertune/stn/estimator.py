@@ -34,6 +34,10 @@ class Estimator:
         self.perturbation = Perturbation(least, seed, learned=paper)
         self._draws = 0
 
+    @property
+    def scales(self) -> list[float]:
+        return self.perturbation.scale.tolist()
+
     @torch.no_grad()
     def round(
         self, objective: Objective, positions: Sequence[float], gap: Sequence[float] | None
