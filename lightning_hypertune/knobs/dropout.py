@@ -1,7 +1,7 @@
 """Dropout rates that layers hold as attributes."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.nn import functional
 from .knob import Knob
 
 HIGHEST_RATE = 0.9
-_NOISE_SIZE = 2**21
+_LARGEST_LOOKED_UP = 2**18
+_WINDOWS = 2**15
 
 # For each plain dropout layer, how many trailing dimensions share one draw.
 _SHARED_DIMENSIONS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
@@ -45,27 +46,33 @@ def find_dropout(model: nn.Module) -> list[Knob]:
 
 @cache
 def _noise() -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(_LARGEST_LOOKED_UP + _WINDOWS, generator=generator, dtype=torch.float32, device="cpu")
+
+
+@lru_cache(maxsize=16)
+def _factors(rate: float, count: int, dtype: torch.dtype) -> Tensor:
+    """Rates change only once a round, so most steps find their table made."""
     with torch.inference_mode(False):
-        return torch.rand(
-            _NOISE_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
-        )
+        return _noise()[: count + _WINDOWS].ge(rate).to(dtype).mul_(1 / (1 - rate))
 
 
 def drop(input: Tensor, rate: float) -> Tensor:
     """`F.dropout` in train mode, but several times faster on the CPU, where drawing is most of the cost.
 
-    A small input takes its draws from a random place in a fixed table. Each element still gets a fresh
+    A small input takes its mask from a random place in a fixed table. Each element still gets a fresh
     draw in each call, independent of the other elements'.
     """
     if not input.is_cpu or input.is_nested:
         return functional.dropout(input, rate)
     count = input.numel()
-    if count > _NOISE_SIZE // 4:
+    if count > _LARGEST_LOOKED_UP:
         kept = torch.rand(count, dtype=torch.float32, device="cpu").ge_(rate)
+        factors = kept.to(input.dtype).mul_(1 / (1 - rate))
     else:
-        start = int(torch.randint(_NOISE_SIZE - count, (), device="cpu"))
-        kept = torch.ge(_noise()[start : start + count], rate, out=_noise().new_empty(count))
-    return input * kept.view(input.shape).to(input.dtype).mul_(1 / (1 - rate))
+        start = int(torch.randint(_WINDOWS, (), device="cpu"))
+        factors = _factors(rate, count, input.dtype)[start : start + count]
+    return input * factors.view(input.shape)
 
 
 class _Swapped(nn.Dropout):

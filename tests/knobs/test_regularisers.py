@@ -41,8 +41,9 @@ def test_a_scale_is_monotone_and_inverts(low, width, log, integer, first, second
 
 
 @pytest.mark.parametrize("rate", [1e-6, 0.05, 0.5, 0.9])
-def test_fast_dropout_has_the_right_rate_mean_and_independence(rate):
-    output = drop(torch.ones(999, 401, dtype=torch.float64), rate)
+@pytest.mark.parametrize("rows", [640, 999])
+def test_fast_dropout_has_the_right_rate_mean_and_independence(rate, rows):
+    output = drop(torch.ones(rows, 401, dtype=torch.float64), rate)
     dropped = (output == 0).flatten().double()
     assert dropped.mean() == pytest.approx(rate, abs=0.003)
     assert output.max() == pytest.approx(1 / (1 - rate), rel=1e-3)
