@@ -1,0 +1,1 @@
+"""Worked examples of implicit differentiation: `python -m lightning_hypertune.examples.NAME`."""
