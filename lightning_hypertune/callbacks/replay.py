@@ -1,6 +1,7 @@
 """`ScheduleReplay`: train on a schedule that an earlier run found."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -11,35 +12,45 @@ from ..knobs.augment import AUGMENTATIONS
 from ..knobs.harness import REGULARISERS
 from ..knobs.knob import Knob
 from ..knobs.panel import Panel
+from ..report.overrides import from_overrides
 from ..report.schedule import Schedule
-from .base import KnobCallback
 from .batches import Batches
 from .liveness import find_idle
+from .options import as_list
 from .pacing import Pacing
+from .recording import RecordingCallback, say
 from .round import Sources
 from .side_passes import SidePasses
 
 
-class ScheduleReplay(KnobCallback):
+class ScheduleReplay(RecordingCallback):
     """Sets a model's knobs from a schedule, stretched to the length of this run. Needs no validation data.
 
     Args:
-        path: A saved schedule, or a `Schedule` itself.
+        path: A saved schedule, a run's folder, or a `Schedule` itself.
         knobs: The `Knob` objects of your own that the schedule names. All others are found or added.
+        stretch: Fit the schedule to the run's planned length, or with False follow it step for step.
+            By default it is stretched unless the run may stop early, since its length is then unknown.
     """
 
-    def __init__(self, path: Schedule | str | PathLike[str], knobs: Sequence[Knob] = ()) -> None:
+    def __init__(
+        self, path: Schedule | str | PathLike[str], knobs: Sequence[Knob] = (), *, stretch: bool | None = None
+    ) -> None:
+        knobs = as_list(knobs)
         super().__init__(knobs)
         self._source = path if isinstance(path, Schedule) else Schedule.load(path)
-        refuse(
-            "ScheduleReplay got bad arguments",
-            [] if self._source else ["the schedule is empty; fit a tuner first"],
-        )
+        problems = [] if self._source.names else ["the schedule is empty; fit a tuner first"]
+        if not all(isinstance(knob, Knob) for knob in knobs):
+            problems.append("knobs= takes Knob objects only; to leave a knob out, delete its column")
+        if not isinstance(stretch, bool | None):
+            problems.append(f"stretch={stretch!r} must be True, False or None")
+        refuse("ScheduleReplay got bad arguments", problems)
+        self._stretch = stretch
         self._columns: dict[str, str] = {}
         self._steps: int | None = None
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
-        harness, names = passes.harness, self._source.names
+        harness, names, stored = passes.harness, self._source.names, self._resume(trainer)
         pacing = Pacing.of(trainer)
         sources = Sources(passes, 0)
         with passes.trial():
@@ -70,24 +81,46 @@ class ScheduleReplay(KnobCallback):
             for name in names
             if name not in knobs
         ]
-        problems += [
-            f"{name} is {value:g} at step {step}, but {fault}"
-            for name, knob in knobs.items()
-            for value, step in {
-                f(zip(self._source.columns[name], self._source.steps, strict=True)) for f in (min, max)
-            }
-            if (fault := knob.impossible(value))
-        ]
+        problems += [problem for name, knob in knobs.items() for problem in self._bad_values(name, knob)[:1]]
         refuse("ScheduleReplay cannot start", problems)
 
         harness.calls.keep([knob.name for knob in knobs.values()])
         self._harness_real_steps(trainer, harness)
         self._columns = {name: knob.name for name, knob in knobs.items()}
-        self._steps = pacing.planned
-        self.schedule = Schedule()
+        self._set_pace(trainer, pacing)
         panel = Panel([], list(knobs.values()))
         panel.write(self._due(trainer))
+        # The record of a checkpoint that followed other knobs cannot be continued.
+        same = bool(stored) and stored["schedule"]["columns"].keys() == panel.knobs.keys()
+        self._start_record(trainer, stored if same else {}, pacing.horizon(0))
         return panel
+
+    def _bad_values(self, name: str, knob: Knob) -> list[str]:
+        return [
+            f"{name} is {value:g} in the row of step {step}, but {fault}"
+            for step, value in zip(self._source.steps, self._source.columns[name], strict=True)
+            if (
+                fault := knob.impossible(value) or "it must be whole" * bool(knob.scale.integer and value % 1)
+            )
+        ]
+
+    def _set_pace(self, trainer: Trainer, pacing: Pacing) -> None:
+        source, end = self._source, self._source.steps[-1]
+        # A run that may stop early can still be known to be shorter than the schedule.
+        stretch = not pacing.may_stop_early or (pacing.planned or end) < end
+        self._steps = pacing.planned if (stretch if self._stretch is None else self._stretch) else None
+        if len(source) == 1:
+            say(trainer, "ScheduleReplay: constant values")
+        elif self._steps is None:
+            say(trainer, f"ScheduleReplay: a schedule of {end} steps, followed step for step")
+        else:
+            say(trainer, f"ScheduleReplay: a schedule of {end} steps, fitted to this run's {self._steps}")
+            if source.at(end - 1) != source.final:
+                warnings.warn(
+                    f"The schedule's last row, step {end}, marks the end of the run, so its values are never "
+                    "used. To train with them, repeat that row at a later step.",
+                    stacklevel=2,
+                )
 
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
         values = self._due(trainer)
@@ -97,7 +130,11 @@ class ScheduleReplay(KnobCallback):
                 self._record(trainer)
 
     def _due(self, trainer: Trainer) -> dict[str, float]:
-        """A run of unknown length follows the schedule step for step."""
         end = self._source.steps[-1]
         step = trainer.global_step * end / self._steps if self._steps else trainer.global_step
         return {self._columns[name]: value for name, value in self._source.at(step).items()}
+
+
+def fixed(values: Mapping[str, float]) -> ScheduleReplay:
+    """The callback of `tuner=fixed`."""
+    return ScheduleReplay(Schedule.constant(from_overrides(values)))

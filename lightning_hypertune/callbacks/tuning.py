@@ -7,27 +7,24 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from ..errors import SetupError
 from ..knobs.panel import Panel
-from ..report import tables
-from ..report.schedule import Schedule
+from ..report import advice, tables
 from . import internals
-from .base import KnobCallback
 from .loop import HypergradientEstimator, TuningLoop
 from .options import Options
 from .pacing import Pacing
 from .preflight import Preflight
 from .randomness import borrowed_randomness
+from .recording import RecordingCallback, say
 from .round import Sources
 from .side_passes import SidePasses
 from .training_data import hold_out
 
-FORMAT_VERSION = 1
 # The papers' number of training steps for each step of the knobs.
 _PAPER_EVERY = {"stn": 2, "centered": 5, "delta": 5}
 
 
-class TuningCallback(KnobCallback):
+class TuningCallback(RecordingCallback):
     """Subclasses say in `_estimator` where the hypergradients come from."""
 
     def __init__(self, options: Options) -> None:
@@ -39,33 +36,18 @@ class TuningCallback(KnobCallback):
         self.skipped_rounds = 0
         self._loop: TuningLoop | None = None
         self._held_out: Any = None
-        self._stored: dict[str, Any] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._loop is None:
-            return self._stored
-        return {
-            "format_version": FORMAT_VERSION,
-            "seed": self._seed,
-            "authored_decays": self._authored_decays,
-            "schedule": self.schedule.state_dict(),
-            "loop": self._loop.state_dict(),
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The knobs are known only once there is a batch, so `_begin` applies it.
-        self._stored = state_dict
-        if not self.schedule and state_dict.get("format_version") == FORMAT_VERSION:
-            self.schedule = Schedule.from_state_dict(state_dict["schedule"])
+        self._validation_size: tuple[int | None, int | None] = (None, None)
 
     def _estimator(self, sources: Sources, panel: Panel) -> HypergradientEstimator:
         raise NotImplementedError
 
+    def _own_state(self) -> dict[str, Any]:
+        assert self._loop is not None
+        return {"seed": self._seed, "loop": self._loop.state_dict()}
+
     def _prepare(self, trainer: Trainer) -> None:
-        # Only a Trainer that fits on, with no checkpoint, continues from the last fit.
-        if trainer.global_step == 0:
-            self._stored = {}
-        self.schedule, self.rounds, self.skipped_rounds = Schedule(), 0, 0
+        super()._prepare(trainer)
+        self.rounds, self.skipped_rounds = 0, 0
 
         def split(loader: Any) -> Any:
             assert self._options.holdout is not None
@@ -78,15 +60,8 @@ class TuningCallback(KnobCallback):
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         self._began = time.perf_counter()
-        options, stored = self._options, self._resumable(trainer)
+        options, stored = self._options, self._resume(trainer)
         self._seed = stored.get("seed") or trainer.strategy.broadcast(torch.initial_seed() % 2**61 + 1)
-        # Which groups are tuned follows from the author's decays, but a checkpoint has the tuned ones.
-        groups = trainer.optimizers[0].param_groups
-        for group, decay in zip(groups, stored.get("authored_decays", ()), strict=False):
-            if decay is not None:
-                group["weight_decay"] = decay
-        self._authored_decays = [float(g["weight_decay"]) if "weight_decay" in g else None for g in groups]
-
         pacing = Pacing.of(
             trainer, options.every or (_PAPER_EVERY[options.method] if options.paper else None)
         )
@@ -97,25 +72,21 @@ class TuningCallback(KnobCallback):
         loop = TuningLoop(sources, panel, pacing, options, self._estimator(sources, panel))
         if stored:
             loop.load_state_dict(stored["loop"])
-        self.schedule = Schedule.from_state_dict(stored["schedule"]) if stored else Schedule()
         self._loop = loop
         self._harness_real_steps(trainer, sources.passes.harness)
+        self._start_record(trainer, stored, pacing.horizon(0), sources.loss.name, *passes.loader_index)
+        if sources.validation and options.holdout is None and not hasattr(options.val_loader, "__iter__"):
+            self._validation_size = (
+                getattr(sources.validation, "examples", None),
+                getattr(sources.validation, "per_pass", None),
+            )
 
         loss = f"{sources.loss}, on {found.data}"
-        pace = f"a round every {pacing.every(pacing.horizon(trainer.global_step))} optimizer steps"
-        _say(trainer, tables.opening(panel.knobs.values(), panel.frozen, loss, self.skipped, pace))
+        every = pacing.every(pacing.horizon(trainer.global_step))
+        title = f"{type(self).__name__}: a round every {every} optimizer steps"
+        say(trainer, tables.opening(title, panel.knobs.values(), panel.frozen, loss, self.skipped))
         self._seconds = time.perf_counter() - self._began
         return panel
-
-    def _resumable(self, trainer: Trainer) -> dict[str, Any]:
-        if not self._stored or trainer.global_step == 0:
-            return {}
-        if self._stored["format_version"] > FORMAT_VERSION:
-            raise SetupError(
-                f"The checkpoint's tuner state has format version {self._stored['format_version']}, and this "
-                f"release reads up to {FORMAT_VERSION}. Upgrade lightning-hypertune."
-            )
-        return self._stored if self._stored["schedule"]["steps"][-1] <= trainer.global_step else {}
 
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
         assert self._loop is not None
@@ -127,8 +98,12 @@ class TuningCallback(KnobCallback):
 
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         share = self._seconds / (time.perf_counter() - self._began)
-        start = self.schedule.at(0)
-        _say(trainer, tables.closing(panel.knobs.values(), start, self.rounds, self.skipped_rounds, share))
+        lost = f" ({self.skipped_rounds} more skipped)" if self.skipped_rounds else ""
+        title = (
+            f"{type(self).__name__}: {self.rounds} rounds{lost}; tuning took {share:.0%} of the training time"
+        )
+        say(trainer, tables.closing(title, panel.knobs.values(), self.schedule.at(0), self._advice(panel)))
+        super()._finish(trainer, panel)
         if self.skipped_rounds > self.rounds:
             warnings.warn(
                 f"{self.skipped_rounds} of {self.skipped_rounds + self.rounds} tuning rounds were skipped. "
@@ -140,11 +115,17 @@ class TuningCallback(KnobCallback):
                 "The fit ended before any knob could move. Train longer, or lower every=.", stacklevel=2
             )
 
+    def _advice(self, panel: Panel) -> list[str]:
+        # Then no knob has moved.
+        if self._options.lr == 0 or self.rounds < 2:
+            return []
+        name, (examples, per_pass) = type(self).__name__, self._validation_size
+        passes = self.rounds / per_pass if per_pass else None
+        return [
+            *advice.on_bounds(name, [knob for group in panel.groups for knob in group], self.schedule),
+            *advice.on_validation(name, len(panel.groups), examples, passes),
+        ]
+
     def _release(self) -> None:
-        self._stored, self._loop = self.state_dict(), None
         super()._release()
-
-
-def _say(trainer: Trainer, text: str) -> None:
-    if trainer.is_global_zero:
-        print(f"\n{text}", flush=True)
+        self._loop = None

@@ -1,90 +1,126 @@
-"""A figure of a schedule, with one panel for each kind of knob."""
+"""Figures of one run's schedule, and of several runs'. They need no display, and pyplot does not own them."""
+
+from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
 
-_COLOURS = [colormaps["tab10"](index) for index in range(10)]
-_DASHES = ["-", "--", ":", "-."]
-_LONGEST_LABEL = 60
-_MOST_DECADES = 10
+from . import drawing
+from .names import by_kind
+
+if TYPE_CHECKING:
+    from .schedule import Schedule
+
+_MOST_STACKED = 5
+_MOST_COLUMNS = 5
 
 
-def plot_schedule(steps: Sequence[int], columns: Mapping[str, Sequence[float]]) -> Figure:
-    """Return the figure. It is unknown to pyplot, so it needs no display and no closing."""
-    if not columns:
-        raise ValueError("This schedule is empty, so there is nothing to plot. Fit a model first.")
-    panels: dict[str, dict[str, Sequence[float]]] = {}
-    for name, values in columns.items():
-        kind, _, rest = name.partition("/")
-        panels.setdefault(kind, {})[rest if rest and not rest.isdigit() else name] = values
+def plot_schedule(schedule: Schedule, path: str | os.PathLike[str] | None = None) -> Figure:
+    """The losses, then a panel for each kind of knob. A kind with more knobs than colours gets several."""
+    _require_knobs({"This schedule": schedule})
+    panels = [
+        (kind if len(parts) == 1 else f"{kind} ({number} of {len(parts)})", kind, part)
+        for kind, names in by_kind(schedule.names).items()
+        for parts in [_split(names, len(drawing.COLOURS))]
+        for number, part in enumerate(parts, 1)
+    ]
+    labels = dict(zip(schedule.names, drawing.shorten(schedule.names, 60), strict=True))
+    count = len(panels) + bool(schedule.losses)
+    # In inches. The width leaves room for the legends.
+    width = 8 + 0.07 * max(map(len, labels.values()))
+    figure, grid = _grid(count, *((1, width) if count <= _MOST_STACKED else (2, width - 2)), height=2.2)
 
-    # In inches: each panel is at least as tall as its legend, and the figure is wide enough for it.
-    heights = [max(2.0, 0.4 + 0.19 * len(curves)) for curves in panels.values()]
-    longest = max(len(_shorten(label)) for curves in panels.values() for label in curves)
-    figure = Figure(figsize=(8 + 0.07 * longest, sum(heights) + 0.5), dpi=120, layout="constrained")
-    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
-    for axes, (kind, curves) in zip(grid[:, 0], panels.items(), strict=True):
-        _draw_panel(axes, kind, steps, curves)
-    grid[-1, 0].set_xlabel("optimizer step")
-    grid[-1, 0].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    def add_legend(axes: Axes, ends: Mapping[str, float]) -> None:
+        texts = [f"{label} = {value:.3g}" for label, value in ends.items()]
+        drawing.legend(axes, axes.lines, texts, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+
+    if schedule.losses:
+        axes = grid.pop(0)
+        for index, (_, points) in enumerate(sorted(schedule.losses.items())):
+            drawing.draw(axes, points, index, held=False)
+        drawing.frame(axes, "loss", 10)
+        drawing.scale_for_losses(axes)
+        add_legend(axes, {name: points[max(points)] for name, points in sorted(schedule.losses.items())})
+    for axes, (title, kind, names) in zip(grid, panels, strict=True):
+        for index, name in enumerate(names):
+            drawing.draw(axes, _points(schedule, name), index, held=True)
+        drawing.frame(axes, title, 10)
+        drawing.scale_for_knobs(axes, kind)
+        add_legend(axes, {labels[name]: schedule.columns[name][-1] for name in names})
+    return _saved(figure, path)
+
+
+def plot_runs(runs: Mapping[str, Schedule], path: str | os.PathLike[str] | None = None) -> Figure:
+    """Overlay `runs`, given by name: a panel for each loss and each knob, and a colour for each run."""
+    _require_knobs({f"The schedule of {name!r}": run for name, run in runs.items()})
+    schedules = list(runs.values())
+    losses = sorted({name for run in schedules for name in run.losses})
+    kinds = by_kind(dict.fromkeys(name for run in schedules for name in run.names))
+    knobs = [(kind, name) for kind, names in kinds.items() for name in names]
+    titles = [f"{name} loss" for name in losses] + drawing.shorten([name for _, name in knobs], 36)
+    columns = min(_MOST_COLUMNS, math.ceil(math.sqrt(len(titles))))
+    figure, grid = _grid(len(titles), columns, max(3.6, 7 / columns), height=2.0)
+
+    for axes, name in zip(grid, losses, strict=False):
+        for index, run in enumerate(schedules):
+            if name in run.losses:
+                drawing.draw(axes, run.losses[name], index, held=False)
+        drawing.scale_for_losses(axes)
+    for axes, (kind, name) in zip(grid[len(losses) :], knobs, strict=True):
+        for index, run in enumerate(schedules):
+            if name in run.columns:
+                drawing.draw(axes, _points(run, name), index, held=True)
+        drawing.scale_for_knobs(axes, kind)
+    for axes, title in zip(grid, titles, strict=True):
+        drawing.frame(axes, title, 9)
+
+    labels = drawing.shorten(list(runs), 60)
+    across = max(1, int(figure.get_figwidth() / (0.8 + 0.09 * max(map(len, labels)))))
+    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(labels) / across))
+    lines = [Line2D([], [], **drawing.style(index)) for index in range(len(labels))]
+    drawing.legend(figure, lines, labels, loc="outside upper center", ncols=across)
+    return _saved(figure, path)
+
+
+def _require_knobs(schedules: Mapping[str, Schedule]) -> None:
+    if not schedules:
+        raise ValueError("There are no runs, so there is nothing to plot. Pass {name: schedule}.")
+    for subject, schedule in schedules.items():
+        if not schedule.columns:
+            raise ValueError(f"{subject} is empty, so there is nothing to plot. Fit a model first.")
+
+
+def _split(names: Sequence[str], most: int) -> list[Sequence[str]]:
+    size = math.ceil(len(names) / math.ceil(len(names) / most))
+    return [names[start : start + size] for start in range(0, len(names), size)]
+
+
+def _points(schedule: Schedule, name: str) -> dict[int, float]:
+    return dict(zip(schedule.steps, schedule.columns[name], strict=True))
+
+
+def _grid(count: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    """`count` panels of that size in inches, row by row, on one x-axis."""
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(columns * width, rows * height + 0.5), dpi=120, layout="constrained")
+    grid = list(figure.subplots(rows, columns, sharex=True, squeeze=False).flat)
+    for axes in grid[count:]:
+        axes.remove()
+    for axes in grid[max(0, count - columns) : count]:
+        axes.set_xlabel("optimizer step")
+        axes.tick_params(labelbottom=True)
+    return figure, grid[:count]
+
+
+def _saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
+    if path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
     return figure
-
-
-def _draw_panel(axes: Axes, kind: str, steps: Sequence[int], curves: Mapping[str, Sequence[float]]) -> None:
-    lines = []
-    for index, values in enumerate(curves.values()):
-        dash, colour = divmod(index, len(_COLOURS))
-        lines += axes.plot(
-            steps,
-            values,
-            drawstyle="steps-post",
-            color=_COLOURS[colour],
-            linestyle=_DASHES[dash % len(_DASHES)],
-            linewidth=1.3,
-            marker="o" if len(steps) == 1 else "",
-        )
-    values = [value for curve in curves.values() for value in curve]
-    if (kind in ("weight_decay", "l1", "jacobian") or kind.endswith("_penalty")) and max(values) > 0:
-        _use_log_axis(axes, values)
-    elif min(values) >= 0 and max(values) > 2 and any(max(curve) <= 1 for curve in curves.values()):
-        # Degrees or pixels would flatten the fractions beside them: linear up to 1, logarithmic above.
-        axes.set_yscale("symlog", linthresh=1, linscale=2)
-        ticks = [0, 0.25, 0.5, 0.75, *(3 ** (power % 2) * 10 ** (power // 2) for power in range(12))]
-        axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-        axes.set_ylim(-0.05, 1.3 * max(values))
-    axes.set_title(kind, loc="left", fontsize=10, fontweight="bold", parse_math=False, usetex=False)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-
-    labels = [f"{_shorten(label)} = {curve[-1]:.3g}" for label, curve in curves.items()]
-    legend = axes.legend(
-        lines, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False, borderpad=0
-    )
-    for text in legend.get_texts():
-        text.set(parse_math=False, usetex=False)
-
-
-def _use_log_axis(axes: Axes, values: Sequence[float]) -> None:
-    """Use whole decades, and where a penalty is off, a linear stretch below them that reaches 0."""
-    top = math.floor(math.log10(max(values))) + 1
-    bottom = math.floor(math.log10(min(value for value in values if value > 0)))
-    if min(values) > 0 and top - bottom <= _MOST_DECADES:
-        axes.set_yscale("log")
-        axes.set_ylim(0.8 * 10.0**bottom, 10.0**top)
-        axes.tick_params(axis="y", which="minor", labelleft=False)
-    else:
-        threshold = 10.0 ** max(bottom, top - _MOST_DECADES)
-        axes.set_yscale("symlog", linthresh=threshold)
-        axes.set_ylim(min(0.0, *values) - 0.2 * threshold, 10.0**top)
-
-
-def _shorten(label: str) -> str:
-    """Cut the middle of a long module path: its ends tell it from its neighbours."""
-    if len(label) <= _LONGEST_LABEL:
-        return label
-    return f"{label[: _LONGEST_LABEL // 3]}…{label[-2 * _LONGEST_LABEL // 3 :]}"

@@ -10,10 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_hypertune.report.schedule_csv import FORMAT_VERSION, RESERVED, read_csv, write_csv
+from .curves import Curves
+from .overrides import to_overrides
+from .schedule_csv import FORMAT_VERSION, RESERVED, read_csv, write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+SCHEDULE_FILE, LOSSES_FILE, OVERRIDES_FILE = "schedule.csv", "losses.csv", "overrides.txt"
 
 
 class Schedule:
@@ -24,6 +28,8 @@ class Schedule:
     Attributes:
         steps: The optimizer step of each row, strictly increasing.
         columns: For each knob, its value in each row.
+        losses: The run's `"training"` and `"validation"` loss by step, where known. They are for plots,
+            and no part of `==`, `state_dict` or `save`.
 
     Example:
         >>> schedule = Schedule()
@@ -36,11 +42,24 @@ class Schedule:
     def __init__(self) -> None:
         self.steps: list[int] = []
         self.columns: dict[str, list[float]] = {}
+        self.losses = Curves()
+
+    @classmethod
+    def constant(cls, values: Mapping[str, float]) -> Schedule:
+        """Return a schedule that holds `values` through a run of any length."""
+        schedule = cls()
+        schedule.append(0, values)
+        return schedule
 
     @property
     def names(self) -> list[str]:
         """The knobs' names, in the order of the first row."""
         return list(self.columns)
+
+    @property
+    def final(self) -> dict[str, float]:
+        """The values of the last row."""
+        return self.at(math.inf)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -114,25 +133,40 @@ class Schedule:
         """Write a CSV file, creating its folder. An existing file is replaced whole or not at all."""
         write_csv(Path(path), self.steps, self.columns)
 
+    def overrides(self) -> list[str]:
+        """Return the arguments that make `hypertune` train with the final values held constant."""
+        return to_overrides(self.final)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write `schedule.csv`, `overrides.txt` and, if there are losses, `losses.csv` into `folder`."""
+        folder, overrides = Path(folder), " ".join(self.overrides())
+        self.save(folder / SCHEDULE_FILE)
+        (folder / OVERRIDES_FILE).write_text(overrides + "\n", encoding="utf-8")
+        if self.losses:
+            self.losses.save(folder / LOSSES_FILE)
+        else:
+            (folder / LOSSES_FILE).unlink(missing_ok=True)  # An earlier run's would pass for this one's.
+
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Schedule:
+    def load(cls, path: str | os.PathLike[str], *, losses: bool = False) -> Schedule:
         """Read a file that `save` wrote, a spreadsheet saved again, or a person typed.
+
+        A folder stands for its `schedule.csv`. `losses` also reads the `losses.csv` beside that file, if any.
 
         Raises:
             ValueError: The file is not a schedule, or is ambiguous. The message names the row and the remedy.
         """
+        file = Path(path, SCHEDULE_FILE) if Path(path).is_dir() else Path(path)
         schedule = cls()
-        for step, values in read_csv(Path(path)):
+        for step, values in read_csv(file):
             schedule.append(step, values)
+        if losses and file.name == SCHEDULE_FILE and file.with_name(LOSSES_FILE).is_file():
+            schedule.losses = Curves.load(file.with_name(LOSSES_FILE))
         return schedule
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Draw one panel for each kind of knob, and save the figure to `path` if one is given."""
+        """Draw the losses and each kind of knob, and save the figure to `path` if one is given."""
         # Importing matplotlib is slow, and most runs never plot.
-        from lightning_hypertune.report.plot import plot_schedule
+        from .plot import plot_schedule
 
-        figure = plot_schedule(self.steps, self.columns)
-        if path is not None:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path)
-        return figure
+        return plot_schedule(self, path)

@@ -23,7 +23,7 @@ class _RowError(ValueError):
     """A fault in one row; `read_csv` adds the file and the row number."""
 
 
-def write_csv(path: Path, steps: Sequence[int], columns: Mapping[str, Sequence[float]]) -> None:
+def write_csv(path: Path, steps: Sequence[int], columns: Mapping[str, Sequence[float | None]]) -> None:
     """Write the table beside `path` and rename it, so that a reader never sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not tempfile, whose files only their owner can read.
@@ -38,8 +38,8 @@ def write_csv(path: Path, steps: Sequence[int], columns: Mapping[str, Sequence[f
         partial.unlink(missing_ok=True)
 
 
-def read_csv(path: Path) -> list[tuple[int, dict[str, float]]]:
-    """Return the step and the knob values of each row, in order of step."""
+def read_csv(path: Path, *, gaps: bool = False) -> list[tuple[int, dict[str, float]]]:
+    """Return the step and the knob values of each row, in order of step. `gaps` allows empty cells."""
     (line, header), *body = _find_table(path)
     rows: dict[int, dict[str, float]] = {}
     try:
@@ -51,7 +51,7 @@ def read_csv(path: Path) -> list[tuple[int, dict[str, float]]]:
             raise _RowError("there are no rows under the header. Add one with the values at step 0.")
         mark = _decimal_mark(body)
         for line, cells in body:  # noqa: B007
-            step, values = _parse_row(names, cells, mark)
+            step, values = _parse_row(names, cells, mark, gaps)
             if rows.setdefault(step, values) != values:
                 raise _RowError(f"step {step} is given twice, with different values. Delete one of the rows.")
     except _RowError as error:
@@ -124,7 +124,7 @@ def _decimal_mark(body: list[Row]) -> str:
     return "," if "," in clear and "." not in clear else "."
 
 
-def _parse_row(names: list[str], cells: list[str], mark: str) -> tuple[int, dict[str, float]]:
+def _parse_row(names: list[str], cells: list[str], mark: str, gaps: bool) -> tuple[int, dict[str, float]]:
     for index, cell in enumerate(cells):
         if cell and (index >= len(names) or not names[index]):
             raise _RowError(
@@ -136,7 +136,7 @@ def _parse_row(names: list[str], cells: list[str], mark: str) -> tuple[int, dict
     step = _parse_number(STEP, row[STEP], mark="")
     if step < 0 or not step.is_integer():
         raise _RowError(f"the step is {row[STEP]!r}. Write a whole number of optimizer steps, 0 or more.")
-    knobs = [name for name in names if name and name not in RESERVED]
+    knobs = [name for name in names if name and name not in RESERVED and (row[name] or not gaps)]
     return int(step), {name: _parse_number(name, row[name], mark) for name in knobs}
 
 

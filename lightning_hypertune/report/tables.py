@@ -12,36 +12,32 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def some_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
 def _range(knob: Knob) -> str:
     scale = knob.scale
     return f"{scale.low:g} to {scale.high:g}" + ", log" * scale.log + ", integer" * scale.integer
 
 
 def opening(
-    knobs: Collection[Knob], frozen: Collection[Knob], loss: str, skipped: Mapping[str, str], pace: str
+    title: str, knobs: Collection[Knob], frozen: Collection[Knob], loss: str, skipped: Mapping[str, str]
 ) -> str:
     rows = [(k.name, f"{k.get():.3g}", "frozen" if k in frozen else _range(k)) for k in knobs]
-    lines = [
-        f"STNCallback: {pace}",
-        *_table([("knob", "start", "range"), *rows]),
-        f"  Validation loss: {loss}",
-    ]
+    lines = [title, *_table([("knob", "start", "range"), *rows]), f"  Validation loss: {loss}"]
     by_reason: dict[str, list[str]] = {}
     for name, reason in skipped.items():
         by_reason.setdefault(reason, []).append(name)
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        lines.append(f"  Skipped {', '.join(names[:_MOST_NAMES])}{more}: {reason}")
+    lines += [f"  Skipped {some_names(names)}: {reason}" for reason, names in by_reason.items()]
     return "\n".join(lines)
 
 
-def closing(
-    knobs: Collection[Knob], start: Mapping[str, float], rounds: int, skipped: int, share: float
-) -> str:
+def closing(title: str, knobs: Collection[Knob], start: Mapping[str, float], advice: Sequence[str]) -> str:
     rows = [
         (k.name, f"{start[k.name]:.3g}", f"{k.get():.3g}", "at its upper bound" * (k.get() >= k.scale.high))
         for k in knobs
     ]
-    lost = f" ({skipped} more skipped)" if skipped else ""
-    title = f"STNCallback: {rounds} rounds{lost}; tuning took {share:.0%} of the training time"
-    return "\n".join([title, *_table([("knob", "start", "tuned", ""), *rows])])
+    table = _table([("knob", "start", "tuned", ""), *rows])
+    return "\n".join([title, *table, *(f"  Warning: {text}" for text in advice)])

@@ -1,0 +1,139 @@
+"""The record of a fit: its schedule, losses and diagnostics, kept in checkpoints and given to loggers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from ..errors import SetupError
+from ..knobs.knob import Knob
+from ..knobs.panel import Panel
+from ..report.curves import Curves
+from ..report.schedule import Schedule
+from .base import KnobCallback
+from .losses import LossRecorder, is_due
+from .reporting import log_result, log_start
+
+# "losses" and "diagnostics" are optional in it: a state without them resumes with empty curves.
+FORMAT_VERSION = 1
+
+
+class RecordingCallback(KnobCallback):
+    """A subclass's `_begin` opens with `_resume`, and closes with `_start_record`."""
+
+    def __init__(self, own_knobs: Sequence[Knob]) -> None:
+        super().__init__(own_knobs)
+        self._stored: dict[str, Any] = {}
+        self._losses: LossRecorder | None = None
+        self._diagnostics = Curves()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._losses is None:
+            return self._stored
+        return {
+            "format_version": FORMAT_VERSION,
+            "authored_decays": self._authored_decays,
+            "schedule": self.schedule.state_dict(),
+            "losses": self._losses.state_dict(),
+            "diagnostics": self._diagnostics.state_dict(),
+            **self._own_state(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The knobs are known only once there is a batch, so `_begin` applies it.
+        self._stored = state_dict
+        if not self.schedule and state_dict.get("format_version") == FORMAT_VERSION:
+            self.schedule = Schedule.from_state_dict(state_dict["schedule"])
+            self.schedule.losses = Curves.from_state_dict(state_dict.get("losses", {}).get("curves", {}))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._losses is not None:
+            self._losses.after_training_batch(trainer, outputs)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._losses is not None:
+            self._losses.before_validation(trainer)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._losses is not None:
+            self._losses.after_validation_batch(outputs, dataloader_idx)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._losses is not None:
+            self._losses.after_validation(trainer)
+
+    def _own_state(self) -> dict[str, Any]:
+        """What a subclass adds to a checkpoint."""
+        return {}
+
+    def _prepare(self, trainer: Trainer) -> None:
+        # Only a Trainer that fits on, with no checkpoint, continues from the last fit.
+        if trainer.global_step == 0:
+            self._stored = {}
+        self.schedule = Schedule()
+
+    def _resume(self, trainer: Trainer) -> dict[str, Any]:
+        """The state that this fit carries on from, which is empty for a new fit."""
+        stored = self._stored if trainer.global_step else {}
+        if stored and stored["format_version"] > FORMAT_VERSION:
+            raise SetupError(
+                f"The checkpoint's tuner state has format version {stored['format_version']}, and this "
+                f"release reads up to {FORMAT_VERSION}. Upgrade lightning-hypertune."
+            )
+        if stored and stored["schedule"]["steps"][-1] > trainer.global_step:
+            stored = {}
+        # Which groups are knobs follows from the author's decays, but a checkpoint has the tuned ones.
+        groups = trainer.optimizers[0].param_groups
+        for group, decay in zip(groups, stored.get("authored_decays", ()), strict=False):
+            if decay is not None:
+                group["weight_decay"] = decay
+        self._authored_decays = [float(g["weight_decay"]) if "weight_decay" in g else None for g in groups]
+        return stored
+
+    def _start_record(
+        self,
+        trainer: Trainer,
+        stored: Mapping[str, Any],
+        run_length: int,
+        loss_name: str | None = None,
+        loader: int = 0,
+    ) -> None:
+        log_start(trainer)
+        self.schedule = Schedule.from_state_dict(stored["schedule"]) if stored else Schedule()
+        self._diagnostics = Curves.from_state_dict(stored.get("diagnostics", {}))
+        self._run_length = run_length
+        self._losses = LossRecorder(self.schedule.losses, trainer.global_step, run_length, loss_name, loader)
+        if "losses" in stored:
+            self._losses.load_state_dict(stored["losses"])
+
+    def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
+        super()._record(trainer, diagnostics)
+        for name, value in (diagnostics or {}).items():
+            points = self._diagnostics.get(name)
+            if not points or is_due(trainer.global_step, next(reversed(points)), self._run_length):
+                self._diagnostics.add(name, trainer.global_step, float(value))
+
+    def _finish(self, trainer: Trainer, panel: Panel) -> None:
+        assert self._losses is not None
+        self._losses.close_window(trainer.global_step)
+        self._losses.settle()
+        log_result(trainer, self.schedule, self._diagnostics)
+
+    def _release(self) -> None:
+        self._stored, self._losses = self.state_dict(), None
+        super()._release()
+
+
+def say(trainer: Trainer, text: str) -> None:
+    if trainer.is_global_zero:
+        print(f"\n{text}", flush=True)

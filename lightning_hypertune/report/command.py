@@ -1,0 +1,94 @@
+"""The `hypertune-report` command: plots, overrides and a W&B workspace from finished runs."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from .schedule import SCHEDULE_FILE, Schedule
+
+_RUN = "a run's folder, or a schedule's CSV file"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        print(options.action(options))
+    except FileNotFoundError as error:
+        parser.exit(1, f"{error.filename} does not exist. Give {_RUN}; an untuned run has no schedule.\n")
+    except (ValueError, OSError) as error:
+        parser.exit(1, f"{error}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hypertune-report", description="Look at finished tuning runs.")
+    commands = parser.add_subparsers(required=True)
+
+    plot = commands.add_parser("plot", help="plot one run, or overlay several")
+    plot.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=_RUN)
+    plot.add_argument("-o", "--output", default="schedules.png", help="default: %(default)s")
+    plot.add_argument("--labels", nargs="+", help="a name for each run; default: from the paths")
+    plot.set_defaults(action=_plot)
+
+    overrides = commands.add_parser("overrides", help="print the final values as arguments for hypertune")
+    overrides.add_argument("run", metavar="RUN", help=_RUN)
+    overrides.set_defaults(action=lambda options: " ".join(Schedule.load(options.run).overrides()))
+
+    workspace = commands.add_parser("workspace", help="save a W&B workspace that compares runs")
+    workspace.add_argument("project", metavar="ENTITY/PROJECT")
+    workspace.add_argument(
+        "runs", nargs="*", metavar="RUN", help=f"{_RUN}, for its knobs; default: the project's latest runs"
+    )
+    workspace.add_argument("--name", default="Schedules", help="default: %(default)s")
+    workspace.add_argument(
+        "--metrics", nargs="+", default=["train_loss", "val_loss"], help="default: train_loss val_loss"
+    )
+    workspace.set_defaults(action=_workspace)
+    return parser
+
+
+def _plot(options: argparse.Namespace) -> str:
+    from .plot import plot_runs
+
+    schedules = [Schedule.load(path, losses=True) for path in options.runs]
+    if len(schedules) == 1:
+        schedules[0].plot(options.output)
+    else:
+        labels = options.labels or _labels(options.runs)
+        if not len(set(labels)) == len(labels) == len(schedules):
+            raise ValueError(f"{len(schedules)} runs need as many different --labels, not {labels}.")
+        plot_runs(dict(zip(labels, schedules, strict=True)), options.output)
+    return f"Wrote {options.output}"
+
+
+def _labels(paths: Sequence[Path]) -> list[str]:
+    """The part of each path that tells it from the others."""
+    runs = [path.parent if path.name == SCHEDULE_FILE else path for path in map(Path.resolve, paths)]
+    shared = os.path.commonpath([run.parent for run in runs])
+    return [str(run.relative_to(shared)) for run in runs]
+
+
+def _workspace(options: argparse.Namespace) -> str:
+    entity, _, project = options.project.partition("/")
+    if not entity or not project or "/" in project:
+        raise ValueError(f"{options.project!r} is not ENTITY/PROJECT. Take both from the project's address.")
+    knobs = list(dict.fromkeys(name for path in options.runs for name in Schedule.load(path).names))
+    if find_spec("wandb_workspaces") is None:
+        raise ValueError("This needs wandb-workspaces. Run: pip install 'lightning-hypertune[workspace]'")
+    import wandb
+
+    from . import workspace
+
+    try:
+        if not (knobs := knobs or workspace.logged_knobs(entity, project)):
+            raise ValueError(
+                f"The latest runs of {options.project} have no knobs. Tune with a WandbLogger first, or add "
+                f"{_RUN} to the command."
+            )
+        return str(workspace.build(entity, project, options.name, knobs, options.metrics).save().url)
+    except wandb.Error as error:
+        raise ValueError(
+            f"W&B failed: {error}\nRun `wandb login`, and check that you can write to {options.project}."
+        ) from error
