@@ -1,10 +1,21 @@
 """Tune dropout, weight decay and augmentation in one Lightning run."""
 
+from .callbacks.implicit import ImplicitCallback
 from .callbacks.replay import ScheduleReplay
 from .callbacks.stn import STNCallback
 from .errors import SetupError
 from .knobs.augment import Augment
 from .knobs.knob import Knob
+from .knobs.tensor_knob import TensorKnob
 from .report.schedule import Schedule
 
-__all__ = ["Augment", "Knob", "STNCallback", "Schedule", "ScheduleReplay", "SetupError"]
+__all__ = [
+    "Augment",
+    "ImplicitCallback",
+    "Knob",
+    "STNCallback",
+    "Schedule",
+    "ScheduleReplay",
+    "SetupError",
+    "TensorKnob",
+]

@@ -11,8 +11,9 @@ PACKAGE = ROOT / "lightning_hypertune"
 MAY_IMPORT = {
     "knobs": {"errors"},
     "stn": {"errors", "knobs"},
+    "implicit": {"errors", "knobs", "stn"},
     "report": {"errors", "knobs"},
-    "callbacks": {"errors", "knobs", "stn", "report", "lightning"},
+    "callbacks": {"errors", "knobs", "stn", "implicit", "report", "lightning"},
 }
 
 

@@ -5,13 +5,14 @@ from dataclasses import astuple
 from typing import Any, Protocol
 
 from ..errors import refuse
+from ..implicit.estimator import CurvedObjective
 from ..knobs.panel import Panel
 from ..knobs.scale import Scale
 from ..knobs.stepper import Stepper
-from ..stn.objective import Objective
+from .curvature import Curved
 from .options import Options
 from .pacing import Pacing
-from .round import Forgiving, Round, Sources
+from .round import Round, Sources
 
 # The papers' 0.01 on a logit is this share of a range, at the middle of it.
 _PAPER_LR = 0.0025
@@ -24,7 +25,7 @@ class HypergradientEstimator(Protocol):
         """How far each position is perturbed."""
 
     def round(
-        self, objective: Objective, positions: Sequence[float], gap: Sequence[float] | None
+        self, objective: CurvedObjective, positions: Sequence[float], gap: Sequence[float] | None
     ) -> list[float] | None:
         """The slope of (validation loss - gap * training loss) in the positions, or None if not finite."""
 
@@ -73,7 +74,7 @@ class TuningLoop:
         )
         with self._sources.passes.session():
             hypergradient = self.estimator.round(
-                Forgiving(objective), self._panel.positions, gap if due else None
+                Curved(objective, self._options.tensors), self._panel.positions, gap if due else None
             )
         if not due:
             return False
@@ -91,7 +92,10 @@ class TuningLoop:
             for group, value in zip(self._panel.groups, values, strict=True)
             for knob in group
         }
-        positions = self._stepper.step(self._panel.positions, hypergradient, self._knob_lr(step))
+        lr = self._knob_lr(step)
+        for tensor_knob in self._options.tensors:
+            tensor_knob.step(lr)
+        positions = self._stepper.step(self._panel.positions, hypergradient, lr)
         self.estimator.follow(self._panel.positions, positions)
         self._panel.move(positions)
         return True
@@ -113,6 +117,7 @@ class TuningLoop:
             "scales": {name: list(astuple(knob.scale)) for name, knob in panel.knobs.items()},
             "values": panel.values,
             "positions": list(panel.positions),
+            "tensors": {knob.name: knob.tensor.to("cpu", copy=True) for knob in self._options.tensors},
             "estimator": self.estimator.state_dict(),
             "stepper": self._stepper.state_dict(),
             **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
@@ -135,7 +140,11 @@ class TuningLoop:
             for key, value in self._set_up().items()
             if value != stored[key]
         ]
-        refuse("STNCallback cannot resume; give it its earlier arguments, or load only the weights", problems)
+        tensors = state.get("tensors", {})
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if shapes != (now := {knob.name: tuple(knob.tensor.shape) for knob in self._options.tensors}):
+            problems.append(f"tensor knobs: {shapes} in the checkpoint, {now} in this run")
+        refuse("The tuner cannot resume; give it its earlier arguments, or load only the weights", problems)
         panel.positions = list(state["positions"])
         values = dict(state["values"])
         for index, group in enumerate(panel.groups):
@@ -147,6 +156,8 @@ class TuningLoop:
                 else:
                     knob.scale = scale
         panel.write(values)
+        for tensor_knob in self._options.tensors:
+            tensor_knob.tensor.copy_(tensors[tensor_knob.name])
         self.estimator.load_state_dict(state["estimator"])
         self._stepper.load_state_dict(state["stepper"])
         for name in _COUNTERS:

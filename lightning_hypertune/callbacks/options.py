@@ -10,6 +10,7 @@ from ..knobs.augment import AUGMENTATIONS, IMAGE
 from ..knobs.harness import REGULARISERS
 from ..knobs.knob import Knob
 from ..knobs.selection import Selection
+from ..knobs.tensor_knob import TensorKnob
 
 METHODS = ("delta", "centered", "stn")
 
@@ -31,6 +32,7 @@ def _is_number(value: Any, kind: type = Real) -> bool:
 class Options:
     selection: Selection
     own_knobs: list[Knob]
+    tensors: list[TensorKnob]
     augment: list[str]
     add: list[str]
     method: str
@@ -41,14 +43,18 @@ class Options:
     val_loader: Any
     monitor: str | None
 
-    def problems(self) -> list[str]:
+    def problems(self, methods: Sequence[str]) -> list[str]:
         problems = self.selection.argument_problems()
-        if not (self.selection.include or self.own_knobs or self.augment or self.add):
+        if not (self.selection.include or self.own_knobs or self.tensors or self.augment or self.add):
             problems.append(
                 "knobs= is empty, so there is nothing to tune; pass 'auto', patterns or Knob objects"
             )
-        if self.method not in METHODS:
-            problems.append(f"method={self.method!r} is unknown; choose from {', '.join(METHODS)}")
+        if self.method not in methods:
+            problems.append(f"method={self.method!r} is unknown; choose from {', '.join(methods)}")
+        if self.tensors and methods is METHODS:
+            problems.append("an STN cannot tune a TensorKnob; use ImplicitCallback")
+        if len({knob.name for knob in self.tensors}) < len(self.tensors):
+            problems.append("several TensorKnobs have one name; give each its own name=")
         if not isinstance(self.paper, bool):
             problems.append(f"paper={self.paper!r} must be True or False")
         problems += [
@@ -91,6 +97,7 @@ def parse_options(
     tie: Any,
     start: Any,
     bounds: Any,
+    methods: Sequence[str] = METHODS,
     **rest: Any,
 ) -> tuple[Options, list[str]]:
     """The options, and every problem with them."""
@@ -98,7 +105,11 @@ def parse_options(
     wrong = [name for name, value in maps.items() if not isinstance(value, Mapping)]
     maps |= {name: {} for name in wrong}
     selection = Selection(
-        include=["*" if item == "auto" else item for item in as_list(knobs) if not isinstance(item, Knob)],
+        include=[
+            "*" if item == "auto" else item
+            for item in as_list(knobs)
+            if not isinstance(item, Knob | TensorKnob)
+        ],
         exclude=as_list(exclude),
         freeze=as_list(freeze),
         tie=[as_list(patterns) for patterns in as_list(tie)],
@@ -108,8 +119,11 @@ def parse_options(
     options = Options(
         selection,
         own_knobs=[item for item in as_list(knobs) if isinstance(item, Knob)],
+        tensors=[item for item in as_list(knobs) if isinstance(item, TensorKnob)],
         augment=[name for item in as_list(augment) for name in (IMAGE if item == "image" else [item])],
         add=as_list(add),
         **rest,
     )
-    return options, [f"{name}= must be a dict keyed by name patterns" for name in wrong] + options.problems()
+    return options, [f"{name}= must be a dict keyed by name patterns" for name in wrong] + options.problems(
+        methods
+    )

@@ -1,7 +1,7 @@
 """Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -115,8 +115,14 @@ class WeightDecay:
         return float(f"{highest:.1g}"), decades
 
     @torch.no_grad()
-    def add_gradient(self, stand_ins: Mapping[int, Tensor]) -> None:
+    def add_gradient(
+        self,
+        stand_ins: Mapping[int, Tensor],
+        piece: Callable[[int, Tensor], Tensor] = lambda key, tensor: tensor,
+    ) -> None:
         """Add the decay's gradient to the stand-in of each parameter, which is looked up by `id`.
+
+        Where a stand-in is a piece of its parameter, `piece(id, tensor)` cuts the same piece from a tensor.
 
         AdamW comes to rest where g / (sqrt(v) + eps) + decay * W = 0, so its decay is worth the
         gradient decay * W * (sqrt(v) + eps).
@@ -134,8 +140,10 @@ class WeightDecay:
                     weight.grad.add_(weight, alpha=decay)
                 elif "exp_avg_sq" in state and "betas" in group and "step" in state:
                     correction = 1 - group["betas"][1] ** state["step"]
-                    size = (state["exp_avg_sq"] / correction).sqrt_().add_(group.get("eps", 0.0))
+                    power = piece(id(parameter), state["exp_avg_sq"]) / correction
+                    size = power.sqrt_().add_(group.get("eps", 0.0))
                     weight.grad.addcmul_(weight, size, value=decay)
                 elif parameter.grad is not None:
                     # Other adaptive optimizers also divide by about the size of a gradient.
-                    weight.grad.addcmul_(weight, parameter.grad.square().mean().sqrt(), value=decay)
+                    size = piece(id(parameter), parameter.grad).square().mean().sqrt()
+                    weight.grad.addcmul_(weight, size, value=decay)

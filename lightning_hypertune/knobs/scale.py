@@ -28,8 +28,8 @@ class Scale:
         if position <= 0 or position >= 1:
             value = self.low if position <= 0 else self.high
         elif self.log:
-            start = self.low + self._offset
-            value = start * ((self._top + self._offset) / start) ** position - self._offset
+            start = self.low + self.offset
+            value = start * ((self._top + self.offset) / start) ** position - self.offset
         else:
             value = self.low + position * (self._top - self.low)
         value = self.clip(value)
@@ -38,8 +38,8 @@ class Scale:
     def position(self, value: float) -> float:
         value = self.clip(value) + (0.5 if self.integer else 0.0)
         if self.log:
-            start = self.low + self._offset
-            return math.log((value + self._offset) / start) / math.log((self._top + self._offset) / start)
+            start = self.low + self.offset
+            return math.log((value + self.offset) / start) / math.log((self._top + self.offset) / start)
         return (value - self.low) / (self._top - self.low)
 
     def clip(self, value: float) -> float:
@@ -55,7 +55,7 @@ class Scale:
         return self.high + 1 if self.integer else self.high
 
     @property
-    def _offset(self) -> float:
+    def offset(self) -> float:
         if self.low > 0:
             return 0.0
         return 1.0 if self.integer else self.high / 10**self.decades

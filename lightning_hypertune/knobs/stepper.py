@@ -27,7 +27,7 @@ class Stepper:
     def __init__(self, panel: Panel, *, steadied: bool) -> None:
         families = panel.families
         self._leads = [group[0] for group in panel.groups]
-        same = np.array([[a == b for b in families] for a in families], dtype=float)
+        same = np.equal.outer(families, families).astype(float)
         self._steadied = steadied
         # A family's hypergradient is the sum over its knobs: the slope of moving them together.
         self._mixing = _SHARED * same + np.diag(same.sum(1)) if steadied else np.eye(len(families))

@@ -16,7 +16,7 @@ import torch
 import zoo
 from torchmetrics import Metric
 
-from lightning_hypertune import STNCallback
+from lightning_hypertune import ImplicitCallback, STNCallback
 
 
 def flatten(value, path=""):
@@ -45,7 +45,7 @@ def random_state():
 
 
 def users(metrics):
-    return {name: value for name, value in metrics.items() if not name.startswith("hypertune/")}
+    return {name: value for name, value in metrics.items() if not name.startswith("hypertune")}
 
 
 def recorder(package, record):
@@ -110,8 +110,8 @@ def differences(plain, other):
     ]
 
 
-def assert_intact(case, feature, folder, **options):
-    tuner = STNCallback(lr=0.0, every=2, **feature.tuner)
+def assert_intact(case, feature, folder, tuner=None, **options):
+    tuner = tuner or STNCallback(lr=0.0, every=2, **feature.tuner)
     plain = observe(case, feature, [], folder / "plain", **options)
     changed = differences(plain, observe(case, feature, [tuner], folder / "tuned", **options))
     assert not changed, "\n".join([f"{len(changed)} differences, starting with:", *changed[:8]])
@@ -127,6 +127,19 @@ def test_a_real_module_trains_as_it_would_alone(name, tmp_path):
 @pytest.mark.parametrize("name", zoo.FEATURES)
 def test_a_trainer_feature_works_as_it_would_alone(name, tmp_path):
     assert_intact(zoo.ZOO["tutorial"], zoo.FEATURES[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.ZOO if name != "checkpointed"])
+def test_implicit_differentiation_leaves_a_real_module_alone(name, tmp_path):
+    method = ("cg", "neumann", "unrolled")[list(zoo.ZOO).index(name) % 3]
+    tuner = ImplicitCallback(method=method, steps=2, lr=0.0, every=4)
+    assert_intact(zoo.ZOO[name], zoo.Feature(), tmp_path, tuner, max_steps=6)
+
+
+@pytest.mark.parametrize("name", zoo.FEATURES)
+def test_implicit_differentiation_leaves_a_trainer_feature_alone(name, tmp_path):
+    tuner = ImplicitCallback(steps=2, lr=0.0, every=4, **zoo.FEATURES[name].tuner)
+    assert_intact(zoo.ZOO["tutorial"], zoo.FEATURES[name], tmp_path, tuner, max_epochs=1)
 
 
 @pytest.mark.parametrize(

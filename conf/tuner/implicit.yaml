@@ -1,0 +1,3 @@
+# Implicit differentiation, by conjugate gradients.
+_target_: lightning_hypertune.ImplicitCallback
+method: cg

@@ -1,0 +1,125 @@
+"""A round's training pass with its graph kept, for second derivatives."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..implicit.estimator import Curvature
+from ..implicit.hessian import GradientGraph, flatten, twice_differentiable
+from ..knobs.tensor_knob import TensorKnob
+from ..stn.objective import Weights
+from . import internals
+from .round import Forgiving, Round
+
+T = TypeVar("T")
+
+
+def with_graph(
+    round: Round,
+    positions: Sequence[float],
+    weights: Weights,
+    knobs: Sequence[TensorKnob],
+    use: Callable[[Callable[[Tensor], Tensor], Callable[[Tensor], Sequence[Tensor | None]]], T],
+) -> T:
+    """Call `use` with this process's v -> H v and v -> the mixed derivative for each of `knobs`.
+
+    It runs inside the pass, since activation checkpointing runs the model again for each product.
+    """
+    passes, graph = round.sources.passes, GradientGraph(list(weights.values()))
+    leaves = [knob.tensor.detach().clone().requires_grad_() for knob in knobs]
+    stand_ins = round._by_id(weights) | {id(k.tensor): leaf for k, leaf in zip(knobs, leaves, strict=True)}
+    results: list[T] = []
+
+    def keep(loss: Tensor) -> Tensor:
+        graph.add(loss)
+        return loss.detach().requires_grad_()
+
+    @contextmanager
+    def around_step() -> Iterator[None]:
+        with twice_differentiable():
+            yield
+            results.append(
+                use(
+                    lambda v: graph.hessian_product(v).addcmul_(decay, v),
+                    lambda v: graph.derivative(v, leaves),
+                )
+            )
+
+    with round.panel.held_at(round.panel.values_at(positions)), _in_full_precision(round):
+        decay = _decay_curvature(round, weights)
+        passes.train(round._training_batch(), round.batch_idx, stand_ins, round._seed, around_step, keep)
+    return results[0]
+
+
+def _decay_curvature(round: Round, weights: Weights) -> Tensor:
+    """The optimizer's decay amounts to a gradient that is linear in each weight, with this slope."""
+    ones = {name: torch.ones_like(weight) for name, weight in weights.items()}
+    slopes = [torch.zeros_like(weight) for weight in weights.values()]
+    for weight, slope in zip(ones.values(), slopes, strict=True):
+        weight.grad = slope
+    round.sources.passes.harness.decay.add_gradient(round._by_id(ones))
+    return flatten(slopes)
+
+
+@contextmanager
+def _in_full_precision(round: Round) -> Iterator[None]:
+    """Second derivatives underflow in fp16, and there is no loss scale for them."""
+    passes = round.sources.passes
+    plugin = passes.trainer.precision_plugin
+    uncast = {"train_step_context": lambda: torch.autocast(passes.device.type, enabled=False)}
+    with internals.overridden(plugin, **(uncast if plugin.precision == "16-mixed" else {})):
+        yield
+
+
+class Curved(Forgiving):
+    """A `CurvedObjective`."""
+
+    def __init__(self, round: Round, knobs: Sequence[TensorKnob]) -> None:
+        super().__init__(round)
+        self._round, self._knobs = round, knobs
+        self._spoilt = False
+
+    def with_curvature(
+        self, positions: Sequence[float], weights: Weights, use: Callable[[Curvature], T]
+    ) -> T:
+        sizes = sum(w.numel() for w in weights.values()), sum(knob.tensor.numel() for knob in self._knobs)
+
+        def joined(parts: Sequence[Tensor | None], like: Tensor) -> Tensor:
+            pairs = zip(parts, self._knobs, strict=True)
+            flat = [
+                like.new_zeros(k.tensor.numel()) if p is None else p.reshape(-1).to(like) for p, k in pairs
+            ]
+            return torch.cat([like.new_zeros(0), *flat])
+
+        def curvature(hessian: Callable[[Tensor], Tensor], mixed: Callable[[Tensor], Tensor]) -> Curvature:
+            return Curvature(self._averaged(hessian, sizes[0]), self._averaged(mixed, sizes[1]))
+
+        try:
+            return with_graph(
+                self._round,
+                positions,
+                weights,
+                self._knobs,
+                lambda hessian, mixed: use(curvature(hessian, lambda v: joined(mixed(v), v))),
+            )
+        except Exception as error:
+            warnings.warn(f"A tuning round was skipped, since a pass raised {error!r}", stacklevel=1)
+            return use(curvature(lambda v: v * math.nan, lambda v: v.new_full(sizes[1:], math.nan)))
+
+    def _averaged(self, product: Callable[[Tensor], Tensor], size: int) -> Callable[[Tensor], Tensor]:
+        """After the first NaN no process sends any more, so one that fails leaves no other waiting."""
+
+        def averaged(vector: Tensor) -> Tensor:
+            if self._spoilt or not size:
+                return vector.new_full((size,), math.nan)
+            result = product(vector)
+            self.average([result])
+            self._spoilt = not result.isfinite().all()
+            return result
+
+        return averaged

@@ -1,0 +1,136 @@
+"""`ImplicitCallback`: tuning in one run, by implicit differentiation."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from ..errors import SetupError, refuse
+from ..implicit.estimator import METHODS, ImplicitEstimator
+from ..implicit.hessian import flatten
+from ..knobs.knob import Knob
+from ..knobs.panel import Panel
+from ..knobs.tensor_knob import TensorKnob
+from .curvature import with_graph
+from .options import Patterns, parse_options
+from .round import Round, Sources
+from .side_passes import SidePasses
+from .tuning import TuningCallback
+
+# A batch reaches only its own examples' weights, so tensors need many more rounds than numbers do.
+_TENSOR_EVERY = 3
+
+
+class ImplicitCallback(TuningCallback):
+    """Tunes the knobs of `STNCallback`, and whole tensors of hyperparameters, through the Hessian.
+
+    A round costs about 25 passes, against `STNCallback`'s 4. The arguments that are not listed here, and
+    the attributes, are `STNCallback`'s.
+
+    Args:
+        knobs: `"auto"`, name patterns, `Knob` and `TensorKnob` objects.
+        method: `"cg"` for conjugate gradients, `"neumann"` for the Neumann series, or `"unrolled"` to
+            differentiate through steps of gradient descent.
+        steps: Where the solve, the series or the descent is cut off.
+        damping: Added to the Hessian's diagonal, as a share of its largest eigenvalue. `"unrolled"` has
+            none.
+    """
+
+    _works_sharded = False
+
+    def __init__(
+        self,
+        knobs: str | Knob | TensorKnob | Sequence[str | Knob | TensorKnob] = "auto",
+        *,
+        method: Literal["cg", "neumann", "unrolled"] = "cg",
+        steps: int = 3,
+        damping: float | None = None,
+        augment: Patterns | None = None,
+        add: Patterns = (),
+        every: int | None = None,
+        lr: float | None = None,
+        exclude: Patterns = (),
+        freeze: Patterns = (),
+        tie: str | Sequence[Patterns] = (),
+        start: Mapping[str, float] | None = None,
+        bounds: Mapping[str, tuple[float, float]] | None = None,
+        holdout: float | None = None,
+        val_loader: Iterable[Any] | int | None = None,
+        monitor: str | None = None,
+    ) -> None:
+        options, problems = parse_options(
+            *(knobs, augment, add, exclude, freeze, tie, start, bounds),
+            methods=METHODS,
+            method=method,
+            paper=False,
+            every=every,
+            lr=lr,
+            holdout=holdout,
+            val_loader=val_loader,
+            monitor=monitor,
+        )
+        if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
+            problems.append(f"steps={steps!r} must be a whole number, 1 or more")
+        if damping is not None and method == "unrolled":
+            problems.append("method='unrolled' solves no system, so it has no damping; remove damping=")
+        elif damping is not None and not (isinstance(damping, Real) and 0 <= float(damping) < math.inf):
+            problems.append(f"damping={damping!r} must be a number, 0 or more, such as 0.01")
+        refuse("ImplicitCallback got bad arguments", problems)
+        if options.tensors and every is None:
+            options = replace(options, every=_TENSOR_EVERY)
+        super().__init__(options)
+        self._steps, self._damping = steps, 0.01 if damping is None else damping
+
+    def _estimator(self, sources: Sources, panel: Panel) -> ImplicitEstimator:
+        self._prove_curvature(Round(sources, panel, *self._first_batch, 0))
+        del self._first_batch
+        options = self._options
+        return ImplicitEstimator(
+            sources.passes.module,
+            panel,
+            options.tensors,
+            options.method,
+            sources.seed,
+            steps=self._steps,
+            damping=self._damping,
+        )
+
+    def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
+        self._first_batch = batch, batch_idx
+        return super()._begin(trainer, passes, batch, batch_idx)
+
+    def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
+        if diagnostics is not None and self._loop is not None:
+            assert isinstance(self._loop.estimator, ImplicitEstimator)
+            means = {f"mean/{knob.name}": knob.tensor.mean().item() for knob in self._options.tensors}
+            diagnostics = {**diagnostics, **means, "solve/residual": self._loop.estimator.residual}
+        super()._record(trainer, diagnostics)
+
+    def _prove_curvature(self, round: Round) -> None:
+        """Before the first step, see that the loss has second derivatives, and reads each tensor."""
+        passes, knobs = round.sources.passes, self._options.tensors
+        named = passes.module.named_parameters()
+        weights = {name: p.detach().clone().requires_grad_() for name, p in named if p.requires_grad}
+        vector = flatten(list(weights.values()))
+        try:
+            with passes.session():
+                _, mixed = with_graph(
+                    round, round.panel.positions, weights, knobs, lambda h, m: (h(vector), m(vector))
+                )
+        except Exception as error:
+            raise SetupError(
+                f"ImplicitCallback needs second derivatives of training_step, which failed ({error}). "
+                "Use checkpoint(use_reentrant=False) and dense embeddings, or use STNCallback."
+            ) from error
+        refuse(
+            "ImplicitCallback cannot start",
+            [
+                f"the training gradient does not depend on {knob.name!r}; keep the tensor on the module, as "
+                "with register_buffer, and compute the loss from it without detach() or item()"
+                for knob, derivative in zip(knobs, mixed, strict=True)
+                if derivative is None
+            ],
+        )
