@@ -78,6 +78,9 @@ class Batches:
         self._shuffle: _Shuffle | None = None
         self._iterator: Iterator[Any] | None = None
         self._next = -1
+        # How many examples all ranks hold, and how many draws go through them once. None if unknown.
+        self.examples: int | None = None
+        self.per_pass = len(loader) if isinstance(loader, list | tuple) else None
         if isinstance(loader, Iterator) or isinstance(getattr(loader, "dataset", None), Iterator):
             raise UnusableLoader("is an iterator, which reading would use up; pass a DataLoader or a list")
         # The training loader may draw from the same ones.
@@ -95,9 +98,12 @@ class Batches:
             items = list(sampler)
         if not items:
             raise UnusableLoader("is empty; give it some data")
+        if size:
+            self.examples = len(items) * (ranks if isinstance(sampler, DistributedSampler) else 1)
         if size and not isinstance(sampler, DistributedSampler) and len(items) >= ranks:
             items = items[rank::ranks]
         self._shuffle = _Shuffle(items, size, seed)
+        self.per_pass = max(1, len(items) // (size or 1))
 
     def draw(self, number: int) -> Any:
         """The batch of that number. A stream gives its next one instead."""

@@ -125,7 +125,7 @@ class Preflight:
             self._problems.append(
                 "training_step gave no weight a gradient on the first batches; return the loss"
             )
-        elif all(matches(name, selection.freeze) for name in usable):
+        elif not self._options.tensors and all(matches(name, selection.freeze) for name in usable):
             reasons = "".join(f"\n      {name}: {why}" for name, why in list(findings.skipped.items())[:8])
             self._problems.append(
                 "there is nothing to tune; exclude and freeze less, or pass add='dropout', augment='image' "

@@ -1,5 +1,6 @@
 """Differentiate through any solver, from the condition that its solution meets."""
 
+from .influence import Influence, influence
 from .linear_system import LinearSolver, SolveResult
 from .solvers import (
     auto_solve,
@@ -14,6 +15,7 @@ from .solvers import (
 )
 
 __all__ = [
+    "Influence",
     "LinearSolver",
     "SolveResult",
     "auto_solve",
@@ -21,6 +23,7 @@ __all__ = [
     "conjugate_gradient",
     "direct",
     "gmres",
+    "influence",
     "lissa",
     "neumann",
     "normal_cg",
