@@ -1,6 +1,7 @@
 """Find flipped labels by learned example weights and by influence scores, and undo their harm.
 
-A fifth of the training labels are changed at random. The validation labels are clean.
+A fifth of the training labels are changed at random. The validation labels are clean. With one layer the
+model is softmax regression.
 """
 
 import argparse
@@ -28,9 +29,13 @@ FLIPPED_SHARE = 0.2
 class WeightedClassifier(L.LightningModule):
     """Training batches are (inputs, labels, row numbers). Keeps the weights of its best validation epoch."""
 
-    def __init__(self, features: int, examples: int) -> None:
+    def __init__(self, features: int, examples: int, layers: int) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.net = nn.Sequential()
+        for _ in range(layers - 1):
+            self.net.extend([nn.Linear(features, 128), nn.ReLU()])
+            features = 128
+        self.net.append(nn.Linear(features, 10))
         self.example_weights: Tensor
         self.register_buffer("example_weights", torch.full((examples,), 0.5))
         self._best = (math.inf, self.net.state_dict())
@@ -53,7 +58,7 @@ class WeightedClassifier(L.LightningModule):
         self.net.load_state_dict(self._best[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), 2e-3)
+        return torch.optim.Adam(self.parameters(), 3e-3)
 
 
 def experiment(options: argparse.Namespace) -> Outcome:
@@ -68,7 +73,7 @@ def experiment(options: argparse.Namespace) -> Outcome:
 
     def fit(labels: Tensor, *, tuned: bool = False) -> WeightedClassifier:
         torch.manual_seed(options.seed)
-        model = WeightedClassifier(train.inputs.shape[1], count)
+        model = WeightedClassifier(train.inputs.shape[1], count, options.layers)
         knob = TensorKnob(model, "example_weights", range=(0, 1))
         trainer = L.Trainer(
             accelerator="cpu",
@@ -106,7 +111,14 @@ def experiment(options: argparse.Namespace) -> Outcome:
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
-    counts = {"train_size": 1000, "val_size": 400, "test_size": 390, "epochs": 30, "batch_size": 128}
+    counts = {
+        "train_size": 1000,
+        "val_size": 400,
+        "test_size": 390,
+        "layers": 1,
+        "epochs": 40,
+        "batch_size": 250,
+    }
     return run("flipped_labels", experiment, arguments, description=__doc__, counts=counts, data=IMAGES)
 
 

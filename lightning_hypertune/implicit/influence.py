@@ -27,10 +27,12 @@ class Influence:
             would rise if it were left out. Mislabelled examples tend to be the most negative.
         residual: The relative residual of the linear solve. Near 0, the scores are those of the formula;
             a solve that was cut off leaves out the directions of low curvature.
+        damping: The one used, which is raised for as long as the solve meets negative curvature.
     """
 
     scores: Tensor
     residual: float
+    damping: float
 
 
 def influence(
@@ -40,15 +42,16 @@ def influence(
     val_loader: Iterable[Any],
     *,
     weight_decay: float = 0.0,
-    damping: float = 0.01,
-    steps: int = 30,
+    damping: float = 0.001,
+    steps: int = 100,
     hessian_examples: int = 2048,
 ) -> Influence:
     """Score example i by v^T (H + weight_decay + damping L)^-1 g_i / n, with the model in eval mode.
 
-    v and g_i are the gradients of the mean validation loss and of the example's loss. H is the Hessian of
-    the mean training loss, and L its largest eigenvalue. It takes one solve, and then one pass over the
-    training data. The model is left as it was.
+    g_i is the gradient of the example's loss, H the Hessian of the mean training loss, and L its largest
+    eigenvalue. v is the gradient of the mean validation loss less that of the training loss. The latter is 0
+    at the optimum that the formula assumes; elsewhere, taking it off cancels the noise of the last steps of
+    training. It takes one solve and two passes over the training data. The model is left as it was.
 
     Args:
         losses: Gives a batch's losses, one for each example: `F.cross_entropy(..., reduction="none")`.
@@ -77,24 +80,23 @@ def influence(
         return result
 
     with _evaluating(model):
-        target = _mean_gradient(map(checked, val_loader), weights)
-        with torch.no_grad():
-            sizes = [len(checked(batch)) for batch in train_loader]
-        if not sizes:
-            raise ValueError("train_loader gave no batch. Pass a DataLoader or a list that is not empty.")
+        validation, _ = _mean_gradient(map(checked, val_loader), weights, "val_loader")
+        training, sizes = _mean_gradient(map(checked, train_loader), weights, "train_loader")
+        target = validation - training - weight_decay * flatten(weights)
         graph, stride = GradientGraph(weights), math.ceil(sum(sizes) / hessian_examples)
         kept = (checked(batch).sum() for index, batch in enumerate(train_loader) if index % stride == 0)
         graph.add(torch.stack(list(kept)).sum() / sum(sizes[::stride]))
         largest = spectral_radius(graph.hessian_product, target)
-        for added in (damping, *(more for more in (0.1, 1.0) if more > damping)):
-            limit = weight_decay + added * largest
-            solve = conjugate_gradient(graph.hessian_product, target, max_steps=steps, damping=limit)
-            # Negative curvature along v itself stops the solve at 0.
-            if solve.solution.any():
+        while True:
+            shift = weight_decay + damping * largest
+            solve = conjugate_gradient(graph.hessian_product, target, max_steps=steps, damping=shift)
+            # Only negative curvature stops it sooner, and a damping of 1 leaves none.
+            if solve.converged or solve.steps >= steps or damping >= 1:
                 break
+            damping = max(3 * damping, 1e-3)
         del graph
         scores = [_slopes(checked(batch), weights, solve.solution) for batch in train_loader]
-    return Influence(torch.cat(scores) / sum(sizes), solve.residual)
+    return Influence(torch.cat(scores) / sum(sizes), solve.residual, damping)
 
 
 def _require_order(loader: Iterable[Any]) -> None:
@@ -120,14 +122,17 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-def _mean_gradient(batches: Iterable[Tensor], weights: list[nn.Parameter]) -> Tensor:
-    total, count = flatten(weights).zero_(), 0
+def _mean_gradient(
+    batches: Iterable[Tensor], weights: list[nn.Parameter], source: str
+) -> tuple[Tensor, list[int]]:
+    """The gradient of the mean loss, and the size of each batch."""
+    total, sizes = flatten(weights).zero_(), []
     for losses in batches:
         total += flatten(torch.autograd.grad(losses.sum(), weights, materialize_grads=True))
-        count += len(losses)
-    if not count:
-        raise ValueError("val_loader gave no batch. Pass a DataLoader or a list that is not empty.")
-    return total / count
+        sizes.append(len(losses))
+    if not sizes:
+        raise ValueError(f"{source} gave no batch. Pass a DataLoader or a list that is not empty.")
+    return total / sum(sizes), sizes
 
 
 def _slopes(losses: Tensor, weights: list[nn.Parameter], direction: Tensor) -> Tensor:

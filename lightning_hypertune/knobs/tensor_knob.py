@@ -12,7 +12,6 @@ from .scale import Scale
 
 # One entry's step is at most this many typical steps.
 _CLIP = 3.0
-_HIGHEST_LR = 0.3
 
 
 class TensorKnob:
@@ -61,10 +60,7 @@ class TensorKnob:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        """Move the entries by about `lr` of their range, in proportion to their hypergradients.
-
-        Where a batch reaches only some entries, as with example weights, those take larger steps.
-        """
+        """Move the entries that have a hypergradient in proportion to it, by about `lr` of their range."""
         tensor, scale = self.tensor, self.scale
         hypergradient = self.hypergradient.to(tensor.device)
         if scale.log:
@@ -73,8 +69,7 @@ class TensorKnob:
         if not (lr and reached):
             return
         unit = hypergradient / hypergradient.abs().max()
-        unit = (unit * (math.sqrt(reached) / unit.norm())).clamp(-_CLIP, _CLIP)
-        step = unit * max(lr, min(_HIGHEST_LR, lr * math.sqrt(tensor.numel() / reached)))
+        step = lr * (unit * (math.sqrt(reached) / unit.norm())).clamp(-_CLIP, _CLIP)
         if scale.log:
             ratio = (scale.high + scale.offset) / (scale.low + scale.offset)
             change = (tensor + scale.offset) * torch.expm1(-step * math.log(ratio))

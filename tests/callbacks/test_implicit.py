@@ -165,7 +165,7 @@ def weighted_fit(*callbacks, shuffle=True, **options):
 def test_example_weights_fall_on_flipped_labels_and_the_residual_is_logged(tmp_path):
     logger = CSVLogger(tmp_path)
     shares = weighted_fit(max_epochs=25, logger=logger).lightning_module.shares
-    assert shares[:25].mean() < 0.2 and shares[25:].mean() > 0.5
+    assert shares[:25].mean() + 0.2 < shares[25:].mean()
     rows = list(csv.DictReader((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()))
     residual, mean = ([key for key in rows[0] if part in key] for part in ("residual", "shares"))
     assert len(residual) == len(mean) == 1
