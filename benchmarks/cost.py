@@ -1,31 +1,105 @@
-"""The time of a tuned fit over that of a plain one. Fits run in turn: leave the machine otherwise idle."""
+"""The time of a tuned fit over that of a plain one. Leave the machine otherwise idle.
 
+Each contender has a process of its own, and they take turns every few batches. Only one runs at a time, so
+a machine whose speed drifts slows them all alike.
+"""
+
+import multiprocessing
+import time
+from argparse import Namespace
+from collections.abc import Mapping
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from statistics import median
+from typing import Any
 
+import lightning as L
 import torch
 
 from .jobs import Job, parser, print_table
-from .runs import train
+from .runs import StopAtOnce, train
+
+TUNERS: dict[str, dict[str, Any]] = {"tuned": {}, "delta_stn": {"paper": True}}
+_BATCHES_IN_A_TURN = 50
+_LONGEST_WAIT = 600
+
+
+class _Turns(L.Callback):
+    """Adds up the seconds in which this process had the machine."""
+
+    def __init__(self, mine: Any, following: Any) -> None:
+        self._mine, self._following = mine, following
+        self.seconds = 0.0
+
+    def take(self) -> None:
+        self._mine.get(timeout=_LONGEST_WAIT)
+        self.seconds -= time.perf_counter()
+
+    def give(self) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        self.seconds += time.perf_counter()
+        self._following.put(None)
+
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
+        if trainer.global_step % _BATCHES_IN_A_TURN == 0:
+            self.give()
+            self.take()
+
+
+def _time(options: Namespace, jobs: list[Job], mine: Any, following: Any) -> list[float]:
+    torch.set_num_threads(options.threads)
+    # One step loads the data and whatever torch imports late, and one idle turn waits for the others' steps.
+    train(jobs[0].task, options.data, options.accelerator, 0, [StopAtOnce()])
+    idle = _Turns(mine, following)
+    idle.take()
+    idle.give()
+    seconds = []
+    for job in jobs:
+        turns = _Turns(mine, following)
+        turns.take()
+        train(job.task, options.data, options.accelerator, job.seed, [*job.callbacks(), turns], **job.model)
+        turns.give()
+        seconds.append(turns.seconds)
+    return seconds
+
+
+def side_by_side(options: Namespace, contenders: Mapping[str, list[Job]]) -> dict[str, list[float]]:
+    """The seconds that each job took. All are of one task, and every contender has equally many."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(contenders), context) as pool:
+        queues = [manager.Queue() for _ in contenders]
+        futures = [
+            pool.submit(_time, options, jobs, mine, following)
+            for jobs, mine, following in zip(
+                contenders.values(), queues, queues[1:] + queues[:1], strict=True
+            )
+        ]
+        queues[0].put(None)
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
+        return {name: future.result() for name, future in zip(contenders, futures, strict=True)}
 
 
 def main() -> None:
     arguments = parser(__doc__, ["mlp", "cnn"])
     arguments.add_argument("--threads", type=int, default=1)
+    arguments.add_argument("--tuners", nargs="+", choices=list(TUNERS), default=["tuned"])
     options = arguments.parse_args()
-    torch.set_num_threads(options.threads)
-    rows = []
-    for task in options.tasks:
-        plain, tuned = [], []
-        for seed in range(options.seeds):
-            # Whichever runs first in the process pays for warming it up, so take turns.
-            for times, tuner in [(plain, None), (tuned, {})][:: 1 if seed % 2 else -1]:
-                callbacks = Job(task, seed, tuner=tuner).callbacks()
-                times.append(train(task, options.data, options.accelerator, seed, callbacks)[1])
-        ratios = [b / a for a, b in zip(plain, tuned, strict=True)]
-        rows.append(
-            [task, f"{median(plain):.1f}", f"{median(ratios):.2f}", ", ".join(f"{r:.2f}" for r in ratios)]
-        )
-    print_table(["Task", "Plain fit, seconds", "Tuned over plain, median", "By seed"], rows)
+    tuners = {"plain": None} | {name: TUNERS[name] for name in options.tuners}
+
+    def row(task: str) -> list[str]:
+        jobs = {
+            name: [Job(task, s, tuner=tuner) for s in range(options.seeds)] for name, tuner in tuners.items()
+        }
+        seconds = side_by_side(options, jobs)
+        cells = [task, f"{median(seconds['plain']):.1f}"]
+        for name in options.tuners:
+            ratios = [tuned / plain for plain, tuned in zip(seconds["plain"], seconds[name], strict=True)]
+            cells.append(f"{median(ratios):.2f} ({', '.join(f'{ratio:.2f}' for ratio in ratios)})")
+        return cells
+
+    titles = [f"{name} over plain: median (by seed)" for name in options.tuners]
+    print_table(["Task", "Plain fit, seconds", *titles], map(row, options.tasks))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ class KeepBest(L.Callback):
             self.loss, self.weights = loss, copy.deepcopy(pl_module.state_dict())
 
 
+class StopAtOnce(L.Callback):
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
+        trainer.should_stop = True
+
+
 @cache
 def _data(task: str, root: Path) -> Any:
     data = TASKS[task].data(root)
@@ -67,7 +72,7 @@ def train(
 @torch.no_grad()
 def _predict(model: Any, loader: Any) -> tuple[Tensor, Tensor]:
     model.eval().on_test_epoch_start()
-    outputs, targets = zip(*((model(inputs), target) for inputs, target in loader), strict=True)
+    outputs, targets = zip(*((model(*inputs), target) for *inputs, target in loader), strict=True)
     return torch.cat(outputs), torch.cat(targets)
 
 

@@ -11,7 +11,7 @@ import optuna
 from lightning_hypertune.knobs.scale import Scale
 
 from .jobs import Job, schedule_of
-from .runs import KeepBest, score, train
+from .runs import KeepBest, StopAtOnce, score, train
 from .tasks import TASKS
 
 STORE = Path(__file__).parent / "searches"
@@ -20,15 +20,10 @@ TRIALS = 50
 SEED = 100
 
 
-class _StopAtOnce(L.Callback):
-    def on_train_batch_end(self, trainer: L.Trainer, *args: Any) -> None:
-        trainer.should_stop = True
-
-
 def knobs_of(options: argparse.Namespace, task: str) -> tuple[dict[str, Scale], dict[str, float]]:
     """The ranges and first values that the tuner has on a task."""
     (tuner,) = Job(task, SEED, tuner={}).callbacks()
-    train(task, options.data, options.accelerator, SEED, [tuner, _StopAtOnce()])
+    train(task, options.data, options.accelerator, SEED, [tuner, StopAtOnce()])
     return {
         name: Scale(*fields) for name, fields in tuner.state_dict()["loop"]["scales"].items()
     }, tuner.values

@@ -14,6 +14,7 @@ from lightning_hypertune.recipes.cifar10 import CIFAR10Data
 from lightning_hypertune.recipes.corrupted import CorruptedData
 from lightning_hypertune.recipes.fashion_mnist import FashionMNISTData
 from lightning_hypertune.recipes.ptb import LanguageModel, PTBData
+from lightning_hypertune.recipes.sst2 import SST2Data, TextClassifier
 from lightning_hypertune.recipes.supervised import Classifier
 from lightning_hypertune.recipes.tabular import Regressor, TabularData
 from lightning_hypertune.recipes.vision import CNN, MLP, AlexNet
@@ -92,5 +93,7 @@ TASKS = {
         {"augment": CIFAR_KNOBS, "start": {"augment/cutout_holes": 1}, **PAPER_KNOBS_ONLY},
     ),
     "transformer": Task(PatchTransformer, fashion, 50),
+    "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2", train_size=800), 3),
+    "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("none", "rotation", "noise")},
 }
