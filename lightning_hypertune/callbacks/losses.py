@@ -50,11 +50,8 @@ class LossRecorder:
         # Lightning hands on the loss divided by this.
         self._training.add(outputs, "loss", trainer.accumulate_grad_batches)
         if is_due(trainer.global_step, self._since, self._run_length):
-            self.close_window(trainer.global_step)
-
-    def close_window(self, step: int) -> None:
-        self._unread.append((TRAINING, step, self._training))
-        self._since, self._training = step, _Mean()
+            self._unread.append((TRAINING, trainer.global_step, self._training))
+            self._since, self._training = trainer.global_step, _Mean()
 
     def before_validation(self, trainer: Trainer) -> None:
         self._validation, self._earlier_metrics = _Mean(), dict(trainer.callback_metrics)

@@ -28,7 +28,7 @@ class RecordingCallback(KnobCallback):
         self._diagnostics = Curves()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._losses is None:
+        if self._losses is None or not self.schedule:
             return self._stored
         return {
             "format_version": FORMAT_VERSION,
@@ -125,7 +125,6 @@ class RecordingCallback(KnobCallback):
 
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         assert self._losses is not None
-        self._losses.close_window(trainer.global_step)
         self._losses.settle()
         log_result(trainer, self.schedule, self._diagnostics)
 

@@ -76,10 +76,7 @@ class TuningCallback(RecordingCallback):
         self._harness_real_steps(trainer, sources.passes.harness)
         self._start_record(trainer, stored, pacing.horizon(0), sources.loss.name, *passes.loader_index)
         if sources.validation and options.holdout is None and not hasattr(options.val_loader, "__iter__"):
-            self._validation_size = (
-                getattr(sources.validation, "examples", None),
-                getattr(sources.validation, "per_pass", None),
-            )
+            self._validation_size = sources.validation.examples, sources.validation.per_pass
 
         loss = f"{sources.loss}, on {found.data}"
         every = pacing.every(pacing.horizon(trainer.global_step))
@@ -120,10 +117,11 @@ class TuningCallback(RecordingCallback):
         if self._options.lr == 0 or self.rounds < 2:
             return []
         name, (examples, per_pass) = type(self).__name__, self._validation_size
+        tuned = len(panel.groups) + sum(knob.tensor.numel() for knob in self._options.tensors)
         passes = self.rounds / per_pass if per_pass else None
         return [
             *advice.on_bounds(name, [knob for group in panel.groups for knob in group], self.schedule),
-            *advice.on_validation(name, len(panel.groups), examples, passes),
+            *advice.on_validation(name, tuned, examples, passes),
         ]
 
     def _release(self) -> None:

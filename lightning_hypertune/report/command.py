@@ -53,12 +53,14 @@ def _plot(options: argparse.Namespace) -> str:
     from .plot import plot_runs
 
     schedules = [Schedule.load(path, losses=True) for path in options.runs]
-    if len(schedules) == 1:
+    if len(schedules) == 1 and not options.labels:
         schedules[0].plot(options.output)
     else:
         labels = options.labels or _labels(options.runs)
         if not len(set(labels)) == len(labels) == len(schedules):
-            raise ValueError(f"{len(schedules)} runs need as many different --labels, not {labels}.")
+            raise ValueError(
+                f"Each of the {len(schedules)} runs needs its own name, not {labels}. Set --labels."
+            )
         plot_runs(dict(zip(labels, schedules, strict=True)), options.output)
     return f"Wrote {options.output}"
 

@@ -1,6 +1,7 @@
 """The parts of a figure: lines, scales and labels. All text is drawn as typed, never as TeX."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,11 @@ def shorten(labels: Sequence[str], most: int) -> list[str]:
     """Cut the middle of long labels, unless that would make two of them alike."""
     cut = [text if len(text) <= most else f"{text[: most // 3]}…{text[-2 * most // 3 :]}" for text in labels]
     return [short if cut.count(short) == 1 else text for short, text in zip(cut, labels, strict=True)]
+
+
+def wrap(name: str, most: int) -> str:
+    """Break a module path into lines of at most that many characters, after a dot or a slash if it can."""
+    return "\n".join(re.findall(rf".{{1,{most}}}(?:$|(?<=[./]))|.{{1,{most}}}", name))
 
 
 def scale_for_losses(axes: Axes) -> None:

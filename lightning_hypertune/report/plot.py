@@ -34,7 +34,7 @@ def plot_schedule(schedule: Schedule, path: str | os.PathLike[str] | None = None
     labels = dict(zip(schedule.names, drawing.shorten(schedule.names, 60), strict=True))
     count = len(panels) + bool(schedule.losses)
     # In inches. The width leaves room for the legends.
-    width = 8 + 0.07 * max(map(len, labels.values()))
+    width = 8 + 0.07 * max(map(len, labels.values()), default=0)
     figure, grid = _grid(count, *((1, width) if count <= _MOST_STACKED else (2, width - 2)), height=2.2)
 
     def add_legend(axes: Axes, ends: Mapping[str, float]) -> None:
@@ -64,7 +64,7 @@ def plot_runs(runs: Mapping[str, Schedule], path: str | os.PathLike[str] | None 
     losses = sorted({name for run in schedules for name in run.losses})
     kinds = by_kind(dict.fromkeys(name for run in schedules for name in run.names))
     knobs = [(kind, name) for kind, names in kinds.items() for name in names]
-    titles = [f"{name} loss" for name in losses] + drawing.shorten([name for _, name in knobs], 36)
+    titles = [f"{name} loss" for name in losses] + [drawing.wrap(name, 36) for _, name in knobs]
     columns = min(_MOST_COLUMNS, math.ceil(math.sqrt(len(titles))))
     figure, grid = _grid(len(titles), columns, max(3.6, 7 / columns), height=2.0)
 
@@ -93,7 +93,7 @@ def _require_knobs(schedules: Mapping[str, Schedule]) -> None:
     if not schedules:
         raise ValueError("There are no runs, so there is nothing to plot. Pass {name: schedule}.")
     for subject, schedule in schedules.items():
-        if not schedule.columns:
+        if not (schedule.columns or schedule.losses):
             raise ValueError(f"{subject} is empty, so there is nothing to plot. Fit a model first.")
 
 

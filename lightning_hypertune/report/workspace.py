@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import wandb
 import wandb_workspaces.reports.v2 as reports
@@ -33,7 +34,7 @@ def build(
         reports.BarPlot(title=kind, metrics=[final_key(knob) for knob in names])
         for kind, names in kinds.items()
     ]
-    opened = {
+    opened: dict[str, list[Any]] = {
         "Scores": [_line(metric, [metric]) for metric in metrics],
         **{
             f"Schedules: {kind}": [_line(knob, [value_key(knob)]) for knob in names]
@@ -50,9 +51,12 @@ def build(
         for title, panels in (opened | closed).items()
     ]
     settings = workspaces.WorkspaceSettings(x_axis=WANDB_STEP)
-    return workspaces.Workspace(
-        entity=entity, project=project, name=name, sections=sections, settings=settings
-    )
+    try:
+        return workspaces.Workspace(
+            entity=entity, project=project, name=name, sections=sections, settings=settings
+        )
+    except ValueError as error:
+        raise ValueError(f"W&B refuses {name!r}. Choose a --name without symbols or emoji.") from error
 
 
 def _line(title: str, keys: Sequence[str]) -> reports.LinePlot:
