@@ -121,7 +121,7 @@ def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataMo
 def _write(folder: Path, result: dict[str, Any], tuner: Any) -> None:
     (folder / "result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     if tuner:
-        tuner.schedule.save(folder / "schedule.csv")
+        tuner.schedule.export(folder)
         tuner.schedule.plot(folder / "schedule.png")
     print()
     for name, score in result.items():
