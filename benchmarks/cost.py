@@ -4,10 +4,11 @@ Each contender has a process of its own, and they take turns every few batches. 
 a machine whose speed drifts slows them all alike.
 """
 
+import json
 import multiprocessing
 import time
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from statistics import median
 from typing import Any
@@ -15,10 +16,9 @@ from typing import Any
 import lightning as L
 import torch
 
-from .jobs import Job, parser, print_table
+from .jobs import TUNERS, Job, parser, print_table, result_path
 from .runs import StopAtOnce, train
 
-TUNERS: dict[str, dict[str, Any]] = {"tuned": {}, "delta_stn": {"paper": True}}
 _BATCHES_IN_A_TURN = 50
 _LONGEST_WAIT = 600
 
@@ -47,7 +47,7 @@ class _Turns(L.Callback):
 
 
 def _time(options: Namespace, jobs: list[Job], mine: Any, following: Any) -> list[float]:
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(1)
     # One step loads the data and whatever torch imports late, and one idle turn waits for the others' steps.
     train(jobs[0].task, options.data, options.accelerator, 0, [StopAtOnce()])
     idle = _Turns(mine, following)
@@ -80,26 +80,31 @@ def side_by_side(options: Namespace, contenders: Mapping[str, list[Job]]) -> dic
         return {name: future.result() for name, future in zip(contenders, futures, strict=True)}
 
 
+def time_ratios(options: Namespace, task: str, tuners: Sequence[str], seeds: int) -> dict[str, list[float]]:
+    """For each of the `TUNERS` named, its time over a plain fit's on each seed. None is measured twice."""
+    jobs = {name: [Job(task, seed, tuner=TUNERS[name]) for seed in range(seeds)] for name in tuners}
+    paths = {name: [result_path(options, job, "-seconds") for job in jobs[name]] for name in tuners}
+    missing = {name: jobs[name] for name in tuners if not all(path.exists() for path in paths[name])}
+    if missing and not options.stored_only:
+        seconds = side_by_side(options, {"plain": [Job(task, seed) for seed in range(seeds)], **missing})
+        for name in missing:
+            for path, *pair in zip(paths[name], seconds["plain"], seconds[name], strict=True):
+                path.write_text(json.dumps(pair))
+    pairs = {name: [json.loads(path.read_text()) for path in paths[name] if path.exists()] for name in tuners}
+    return {name: [tuned / plain for plain, tuned in pairs[name]] for name in tuners}
+
+
 def main() -> None:
     arguments = parser(__doc__, ["mlp", "cnn"])
-    arguments.add_argument("--threads", type=int, default=1)
     arguments.add_argument("--tuners", nargs="+", choices=list(TUNERS), default=["tuned"])
     options = arguments.parse_args()
-    tuners = {"plain": None} | {name: TUNERS[name] for name in options.tuners}
-
-    def row(task: str) -> list[str]:
-        jobs = {
-            name: [Job(task, s, tuner=tuner) for s in range(options.seeds)] for name, tuner in tuners.items()
-        }
-        seconds = side_by_side(options, jobs)
-        cells = [task, f"{median(seconds['plain']):.1f}"]
-        for name in options.tuners:
-            ratios = [tuned / plain for plain, tuned in zip(seconds["plain"], seconds[name], strict=True)]
-            cells.append(f"{median(ratios):.2f} ({', '.join(f'{ratio:.2f}' for ratio in ratios)})")
-        return cells
-
-    titles = [f"{name} over plain: median (by seed)" for name in options.tuners]
-    print_table(["Task", "Plain fit, seconds", *titles], map(row, options.tasks))
+    rows = (
+        [task, name, f"{median(ratios):.2f}", ", ".join(f"{ratio:.2f}" for ratio in ratios)]
+        for task in options.tasks
+        for name, ratios in time_ratios(options, task, options.tuners, options.seeds).items()
+        if ratios
+    )
+    print_table(["Task", "Tuner", "Time over a plain fit, median", "By seed"], rows)
 
 
 if __name__ == "__main__":

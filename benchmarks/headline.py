@@ -1,22 +1,25 @@
-"""One tuned run against the untuned model, blind settings and a 50-trial search."""
+"""One tuned run against the untuned model, blind settings, the papers' methods and 50-trial searches."""
 
-import math
 from argparse import Namespace
 from functools import partial
-from statistics import mean, stdev
+from pathlib import Path
 from typing import Any
 
-from .jobs import Job, Result, in_parallel, parser, print_table, run_all, schedule_of
-from .search import knobs_of, search, stored
+from .cost import time_ratios
+from .headline_plot import plot
+from .headline_tables import Runs, print_scores, print_verdicts
+from .jobs import TUNERS, Job, in_parallel, parser, run_all, schedule_of
+from .search import SAMPLERS, knobs_of, search, stored, winner
 
 # The defaults were chosen on the first five.
-TASKS = ["mlp", "cnn_augment", "lstm", "tabular", "large", "mlp_sgd", "cifar", "transformer"]
+TASKS = ["mlp", "cnn_augment", "lstm", "tabular", "large", "mlp_sgd", "cifar", "transformer", "fine_tuning"]
 CONSTANT_RATE = 0.3
-CONTENDERS = ("untuned", "constant", "tuned", "search", "ramp", "from_off", "from_strong", "stn", "delta_stn")
+STRONG = 0.85
+CONTENDERS = ("untuned", "constant", "ramp", *SAMPLERS, *TUNERS, "from_off", "from_strong", "replay", "final")
 
 
-def contenders(options: Namespace, task: str) -> dict[str, dict[str, Any]]:
-    """The arguments of each contender's `Job`."""
+def first_jobs(options: Namespace, task: str) -> dict[str, dict[str, Any]]:
+    """The arguments of the `Job` of each contender that needs no tuned run."""
     scales, _ = knobs_of(options, task)
 
     def dropout(rate: float) -> dict[str, float]:
@@ -25,79 +28,59 @@ def contenders(options: Namespace, task: str) -> dict[str, dict[str, Any]]:
     def start(position: float) -> dict[str, Any]:
         return {"tuner": {"start": {name: scale.value(position) for name, scale in scales.items()}}}
 
-    jobs: dict[str, dict[str, Any]] = {
-        "untuned": {},
-        "constant": {"replay": schedule_of(dropout(CONSTANT_RATE))},
-        "ramp": {"replay": schedule_of(*(dropout(0.05 * tenth) for tenth in range(11)))},
-        "tuned": {"tuner": {}},
-        "from_off": start(0.0),
-        "from_strong": start(0.85),
-        "stn": {"tuner": {"method": "stn", "paper": True}},
-        "delta_stn": {"tuner": {"paper": True}},
+    fixed = {
+        "untuned": None,
+        "constant": schedule_of(dropout(CONSTANT_RATE)),
+        "ramp": schedule_of(*(dropout(0.05 * tenth) for tenth in range(11))),
+        **{name: schedule_of(winner(trials)) for name in SAMPLERS if (trials := stored(task, name))},
     }
-    if trials := stored(task):
-        jobs["search"] = {"replay": schedule_of(min(trials, key=lambda trial: trial["val_loss"])["values"])}
-    return {name: jobs[name] for name in options.contenders if name in jobs}
+    return {
+        **{name: {"replay": schedule, "kept": True} for name, schedule in fixed.items()},
+        **{name: {"tuner": tuner} for name, tuner in TUNERS.items()},
+        "from_off": start(0.0),
+        "from_strong": start(STRONG),
+    }
 
 
-def summary(runs: list[Result], key: str) -> str:
-    scores = [run[key] for run in runs if run[key] is not None]
-    error = (
-        f" ± {stdev(scores) / math.sqrt(len(scores)):.3f}" if key == "test_loss" and len(scores) > 1 else ""
-    )
-    return f"{mean(scores):.3f}{error}" if scores else ""
-
-
-def against_search(task: str, runs: dict[str, list[Result]]) -> list[str]:
-    untuned, tuned, winner = (
-        mean(run["test_loss"] for run in runs[name]) for name in ("untuned", "tuned", "search")
-    )
-    trials, steps = stored(task) or [], runs["untuned"][0]["steps"]
-    spent, matched = 0.0, "never"
-    for trial in trials:
-        spent += trial["steps"] / steps
-        if matched == "never" and trial.get("test_loss", math.inf) <= tuned:
-            matched = f"{spent:.0f}"
-    share = (
-        f"{(untuned - tuned) / (untuned - winner):.0%}"
-        if winner < 0.99 * untuned
-        else "the search gains under 1%"
-    )
-    return [task, share, f"{spent:.0f}", matched]
+def run_contenders(options: Namespace) -> Runs:
+    jobs = {
+        (task, name, seed): Job(task, seed, **arguments)
+        for task in options.tasks
+        for name, arguments in first_jobs(options, task).items()
+        if name in options.contenders
+        for seed in range(options.seeds)
+    }
+    results = run_all(options, jobs)
+    reruns = {}
+    for (task, name, seed), result in results.items():
+        if name == "tuned":
+            # On the seed that found a schedule, replaying it would repeat the tuned run.
+            fresh, schedule = (seed + 1) % max(2, options.seeds), result["schedule"]
+            final = schedule_of({knob: column[-1] for knob, column in schedule["columns"].items()})
+            for rerun, replay in (("replay", schedule), ("final", final)):
+                if rerun in options.contenders:
+                    reruns[task, rerun, fresh] = Job(task, fresh, replay=replay)
+    runs: Runs = {task: {} for task in options.tasks}
+    for (task, name, seed), result in (results | run_all(options, reruns)).items():
+        runs[task].setdefault(name, {})[seed] = result
+    return runs
 
 
 def main() -> None:
-    arguments = parser(__doc__, TASKS)
-    arguments.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS[:4]))
-    arguments.add_argument("--search", action="store_true", help="first run the searches that are not stored")
+    arguments = parser(__doc__, TASKS, seeds=5)
+    arguments.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    arguments.add_argument("--timed-seeds", type=int, default=3, help="0 for no timing")
+    arguments.add_argument("--plot", type=Path, default=Path("outputs/headline.png"))
     options = arguments.parse_args()
-    if options.search:
-        in_parallel(options, [partial(search, options, task) for task in options.tasks if not stored(task)])
-    results = run_all(
-        options,
-        {
-            (task, name, seed): Job(task, seed, **job)
-            for task in options.tasks
-            for name, job in contenders(options, task).items()
-            for seed in range(options.seeds)
-        },
-    )
-    runs: dict[str, dict[str, list[Result]]] = {task: {} for task in options.tasks}
-    for (task, name, _), result in results.items():
-        runs[task].setdefault(name, []).append(result)
-    for key in ("test_loss", "last_loss", "scaled_loss", "accuracy"):
-        rows = [
-            [task, *(summary(runs[task].get(name, []), key) for name in options.contenders)] for task in runs
-        ]
-        print_table([key, *options.contenders], rows)
-    print_table(
-        ["Task", "Share of the search's gain", "Search's cost, in plain runs", "Its cost until it matches"],
-        [
-            against_search(task, runs[task])
-            for task in runs
-            if {"untuned", "tuned", "search"} <= set(runs[task])
-        ],
-    )
+    searches = [(task, name) for name in SAMPLERS if name in options.contenders for task in options.tasks]
+    if not options.stored_only:
+        in_parallel(options, [partial(search, options, *pair) for pair in searches if not stored(*pair)])
+    runs = run_contenders(options)
+    timed = [name for name in TUNERS if name in options.contenders]
+    costs = {task: time_ratios(options, task, timed, options.timed_seeds) for task in options.tasks}
+    print_scores(runs, options.contenders)
+    print_verdicts(runs, costs)
+    plot(runs, costs, options.plot)
 
 
 if __name__ == "__main__":

@@ -15,29 +15,42 @@ from typing import Any
 
 import torch
 
-from lightning_hypertune import Schedule, ScheduleReplay, STNCallback
+from lightning_hypertune import ImplicitCallback, Schedule, ScheduleReplay, STNCallback
+from lightning_hypertune.implicit.estimator import METHODS as IMPLICIT_METHODS
 
 from .runs import KeepBest, score, train
 from .tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
+# Fits that no change to the tuner affects are stored with the code.
+KEPT = ROOT / "benchmarks" / "stored" / "fits.jsonl"
+TUNERS: dict[str, dict[str, Any]] = {
+    "tuned": {},
+    "implicit": {"method": "cg"},
+    "stn": {"method": "stn", "paper": True},
+    "delta_stn": {"paper": True},
+}
 Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Job:
-    """A plain fit, unless it has options for `STNCallback` or the `state_dict` of a schedule to replay."""
+    """A plain fit, unless it has options for a tuner or the `state_dict` of a schedule to replay."""
 
     task: str
     seed: int
     model: dict[str, Any] = field(default_factory=dict)
     tuner: dict[str, Any] | None = None
     replay: dict[str, Any] | None = None
+    kept: bool = False
 
     def callbacks(self) -> list[Any]:
         if self.replay is not None:
             return [ScheduleReplay(Schedule.from_state_dict(self.replay))]
-        return [] if self.tuner is None else [STNCallback(**TASKS[self.task].options | self.tuner)]
+        if self.tuner is None:
+            return []
+        callback = ImplicitCallback if self.tuner.get("method") in IMPLICIT_METHODS else STNCallback
+        return [callback(**TASKS[self.task].options | self.tuner)]
 
 
 def schedule_of(*rows: dict[str, float]) -> dict[str, Any]:
@@ -51,7 +64,7 @@ def schedule_of(*rows: dict[str, float]) -> dict[str, Any]:
 def parser(description: str | None, tasks: Sequence[str], seeds: int = 3) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
-        "--data", type=Path, default=ROOT / "data", help="holds fashion_mnist, ptb, cifar10, uci"
+        "--data", type=Path, default=ROOT / "data", help="holds fashion_mnist, ptb, cifar10, uci, sst2"
     )
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(tasks))
     parser.add_argument("--seeds", type=int, default=seeds)
@@ -60,6 +73,7 @@ def parser(description: str | None, tasks: Sequence[str], seeds: int = 3) -> arg
     parser.add_argument(
         "--results", type=Path, default=ROOT / "outputs" / "benchmarks", help="delete to run anew"
     )
+    parser.add_argument("--stored-only", action="store_true", help="report what has been run; run no more")
     return parser
 
 
@@ -70,7 +84,7 @@ def _method_version() -> str:
     deciding = [
         "knobs/stepper.py",
         "knobs/decay.py",
-        "knobs/dropout.py",
+        "implicit/estimator.py",
         "callbacks/pacing.py",
         "callbacks/loop.py",
     ]
@@ -78,20 +92,40 @@ def _method_version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def _path(options: argparse.Namespace, job: Job) -> Path:
-    version = "" if job.tuner is None and job.replay is None else _method_version()
-    key = json.dumps([asdict(job), TASKS[job.task].epochs, options.accelerator, version], sort_keys=True)
-    return options.results / f"{job.task}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+def _key(options: argparse.Namespace, job: Job) -> str:
+    version = "" if job.tuner is None else _method_version()
+    fields = {name: value for name, value in asdict(job).items() if name != "kept"}
+    key = json.dumps([fields, TASKS[job.task].epochs, options.accelerator, version], sort_keys=True)
+    return f"{job.task}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
 
-def _run(options: argparse.Namespace, job: Job, path: Path) -> None:
+def result_path(options: argparse.Namespace, job: Job, suffix: str = "") -> Path:
+    options.results.mkdir(parents=True, exist_ok=True)
+    return options.results / f"{_key(options, job)}{suffix}.json"
+
+
+def _run(options: argparse.Namespace, job: Job) -> None:
     callbacks, best = job.callbacks(), KeepBest()
     trainer, _ = train(job.task, options.data, options.accelerator, job.seed, [*callbacks, best], **job.model)
     result: Result = {**score(trainer, best), "steps": trainer.global_step}
     if job.tuner is not None:
         result["schedule"] = callbacks[0].schedule.state_dict()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(result))
+    if job.kept:
+        with KEPT.open("a") as file:
+            file.write(json.dumps([_key(options, job), result]) + "\n")
+    else:
+        result_path(options, job).write_text(json.dumps(result))
+
+
+def _finished(options: argparse.Namespace, jobs: dict[Any, Job]) -> dict[Any, Result]:
+    kept = dict(map(json.loads, KEPT.read_text().splitlines()))
+    results = {}
+    for label, job in jobs.items():
+        if (key := _key(options, job)) in kept:
+            results[label] = kept[key]
+        elif not job.kept and (path := result_path(options, job)).exists():
+            results[label] = json.loads(path.read_text())
+    return results
 
 
 def in_parallel(options: argparse.Namespace, calls: Iterable[Callable[[], None]]) -> None:
@@ -102,10 +136,11 @@ def in_parallel(options: argparse.Namespace, calls: Iterable[Callable[[], None]]
 
 
 def run_all(options: argparse.Namespace, jobs: dict[Any, Job]) -> dict[Any, Result]:
-    paths = {key: _path(options, job) for key, job in jobs.items()}
-    missing = {path: jobs[key] for key, path in paths.items() if not path.exists()}
-    in_parallel(options, [partial(_run, options, job, path) for path, job in missing.items()])
-    return {key: json.loads(path.read_text()) for key, path in paths.items()}
+    finished = _finished(options, jobs)
+    missing = {_key(options, job): job for label, job in jobs.items() if label not in finished}
+    if not options.stored_only:
+        in_parallel(options, [partial(_run, options, job) for job in missing.values()])
+    return _finished(options, jobs)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,8 +1,8 @@
-"""The rival of one tuned run: Optuna's TPE with Hyperband, over the same knobs and ranges."""
+"""The rivals of one tuned run: TPE and random search with Hyperband, over the same knobs and ranges."""
 
 import argparse
 import json
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import lightning as L
@@ -10,12 +10,11 @@ import optuna
 
 from lightning_hypertune.knobs.scale import Scale
 
-from .jobs import Job, schedule_of
+from .jobs import KEPT, Job, schedule_of
 from .runs import KeepBest, StopAtOnce, score, train
 from .tasks import TASKS
 
-STORE = Path(__file__).parent / "searches"
-TRIALS = 50
+SAMPLERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
 # Not among the seeds that contenders are compared on.
 SEED = 100
 
@@ -42,14 +41,14 @@ class _Pruning(KeepBest):
             trainer.should_stop = self.pruned = True
 
 
-def search(options: argparse.Namespace, task: str) -> None:
+def search(options: argparse.Namespace, task: str, sampler: str) -> None:
     """Store each trial's values, cost in steps and scores. The author's setting is tried first."""
     scales, authored = knobs_of(options, task)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     epochs = TASKS[task].epochs
     study = optuna.create_study(
         study_name=task,
-        sampler=optuna.samplers.TPESampler(seed=SEED),
+        sampler=SAMPLERS[sampler](seed=SEED),
         pruner=optuna.pruners.HyperbandPruner(max(1, epochs // 9), epochs),
     )
     # Two hand-picked trials, as an expert would queue: the author's, and that with moderate dropout.
@@ -69,12 +68,23 @@ def search(options: argparse.Namespace, task: str) -> None:
             raise optuna.TrialPruned
         return best.loss
 
-    study.optimize(objective, TRIALS)
-    STORE.mkdir(exist_ok=True)
-    (STORE / f"{task}.json").write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
+    study.optimize(objective, TASKS[task].trials)
+    KEPT.with_name(f"{task}-{sampler}.json").write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
 
 
-def stored(task: str) -> list[dict[str, Any]] | None:
+def stored(task: str, sampler: str) -> list[dict[str, Any]] | None:
     """A trial has a `test_loss` if it had the best validation loss so far."""
-    path = STORE / f"{task}.json"
+    path = KEPT.with_name(f"{task}-{sampler}.json")
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def winner(trials: list[dict[str, Any]]) -> dict[str, float]:
+    return min(trials, key=lambda trial: trial["val_loss"])["values"]
+
+
+def curve(trials: list[dict[str, Any]]) -> list[tuple[float, float]]:
+    """After each trial, the steps spent in units of a whole run, and the leading trial's test loss."""
+    whole = max(trial["steps"] for trial in trials)
+    spent = accumulate(trial["steps"] / whole for trial in trials)
+    leading = accumulate(trials, lambda leader, trial: trial if "test_loss" in trial else leader)
+    return [(cost, trial["test_loss"]) for cost, trial in zip(spent, leading, strict=True)]

@@ -26,6 +26,7 @@ class Task:
     data: Callable[[Path], L.LightningDataModule]
     epochs: int
     options: dict[str, Any] = field(default_factory=dict)
+    trials: int = 50
 
 
 class PatchTransformer(Classifier):
@@ -93,7 +94,7 @@ TASKS = {
         {"augment": CIFAR_KNOBS, "start": {"augment/cutout_holes": 1}, **PAPER_KNOBS_ONLY},
     ),
     "transformer": Task(PatchTransformer, fashion, 50),
-    "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2", train_size=800), 3),
+    "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2", train_size=800), 3, trials=12),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("none", "rotation", "noise")},
 }
