@@ -11,16 +11,26 @@ from torch import Tensor
 
 from .linear_system import Correction, Matvec, dot, norm
 
+_SHORT_RUN = 10  # So few residuals stay orthogonal by themselves.
+
 
 def cg_cycle(
     product: Matvec, residual: Tensor, target: float, budget: int, *, trial: bool = False
 ) -> Correction:
-    """Conjugate gradients. As a `trial`, they also stop at the first sign that A is not symmetric."""
+    """Conjugate gradients. As a `trial`, they also stop at the first sign that A is not symmetric.
+
+    Rounding makes CG find the largest eigenvalues again and again, and Hessians have a few very large
+    ones. So each residual is made orthogonal to the earlier ones, as many as fit in 2^21 numbers.
+    """
     change, residual, direction = torch.zeros_like(residual), residual.clone(), residual
     squared = dot(residual, residual)
     eps = torch.finfo(residual.dtype).eps
     steepest, previous = 0.0, None
+    room = 2**21 // len(residual)
+    history = residual.new_empty(min(budget, room) if min(budget, room) > _SHORT_RUN else 0, len(residual))
     for step in range(1, budget + 1):
+        if step <= len(history):
+            torch.div(residual, math.sqrt(squared), out=history[step - 1])
         image = product(direction)
         curvature = dot(direction, image)
         # Curvature that is lost in rounding marks a singular matrix, and would give an enormous step.
@@ -36,6 +46,9 @@ def cg_cycle(
         length = squared / curvature
         change.add_(direction, alpha=length)
         residual.sub_(image, alpha=length)
+        if len(history):
+            known = history[:step]
+            residual.addmv_(known.T, known @ residual, alpha=-1)
         squared, last_squared = dot(residual, residual), squared
         if squared <= target**2:
             break

@@ -1,0 +1,111 @@
+"""Jacobian products by ordinary reverse-mode autograd. They are differentiable when grad mode is on."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Sequence[Tensor]]
+
+clock = itertools.count()
+
+
+def new_leaf(tensor: Tensor) -> Tensor:
+    """A leaf to differentiate by, stamped with the `clock` to tell it from tensors that were captured."""
+    leaf = tensor.detach().requires_grad_()
+    leaf.hypertune_stamp = next(clock)  # type: ignore[attr-defined]
+    return leaf
+
+
+def variables(tensors: Sequence[Tensor], chosen: Sequence[int], *, tracking: bool) -> list[Tensor]:
+    """Make the chosen tensors independent variables. If `tracking`, they keep their history."""
+    result = list(tensors)
+    for index in chosen:
+        tensor = tensors[index]
+        result[index] = tensor.view_as(tensor) if tracking and tensor.requires_grad else new_leaf(tensor)
+    return result
+
+
+def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
+    """Each node of the graph behind `outputs`. It is an error if one cannot be differentiated."""
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            # Autograd would pass this node by, and count the derivative behind it as zero.
+            if type(node).__name__ == "Error":
+                raise RuntimeError(
+                    "This derivative needs the backward pass of a function marked `once_differentiable` to "
+                    "be differentiated. Write that part of the condition with ordinary torch operations."
+                )
+            seen.add(node)
+            yield node
+            waiting += [parent for parent, _ in node.next_functions]
+
+
+def older_leaf(value: Tensor, start: int) -> Tensor | None:
+    """A leaf that `value` depends on, other than those that `new_leaf` made after the time `start`."""
+    leaves = [node.variable for node in nodes([value]) if hasattr(node, "variable")]
+    if value.is_leaf and value.requires_grad:
+        leaves.append(value)
+    return next((leaf for leaf in leaves if getattr(leaf, "hypertune_stamp", -1) < start), None)
+
+
+def gradients(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    *,
+    create_graph: bool = False,
+) -> list[Tensor]:
+    """`torch.autograd.grad` that keeps the graph, and gives zeros for inputs that have no effect."""
+    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if pairs:
+        outputs, cotangents = zip(*pairs, strict=True)
+        found = torch.autograd.grad(
+            outputs, inputs, cotangents, retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
+    return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found, strict=True)]
+
+
+def pull_graph(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """J^T u as a graph, checked to be differentiable."""
+    pulled = gradients(outputs, inputs, cotangents, create_graph=True)
+    list(nodes(pulled))
+    return pulled
+
+
+def pusher(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Return v -> J v, as the derivative of J^T u by u. Many operations have no forward-mode rule."""
+    probes = [new_leaf(torch.zeros_like(output)) for output in outputs]
+    pulled = pull_graph(outputs, inputs, probes)
+    return lambda tangents: (pull_graph if torch.is_grad_enabled() else gradients)(pulled, probes, tangents)
+
+
+def _trace(
+    function: Function, inputs: Sequence[Tensor], chosen: Sequence[int]
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    inputs = variables(inputs, chosen, tracking=torch.is_grad_enabled())
+    with torch.enable_grad():
+        return function(*inputs), [inputs[index] for index in chosen]
+
+
+def vjp(
+    function: Function, inputs: Sequence[Tensor], chosen: Sequence[int], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """J^T u, for the Jacobian by the chosen inputs."""
+    outputs, moving = _trace(function, inputs, chosen)
+    return (pull_graph if torch.is_grad_enabled() else gradients)(outputs, moving, cotangents)
+
+
+def jvp(
+    function: Function, inputs: Sequence[Tensor], chosen: Sequence[int], tangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """J v, for the Jacobian by the chosen inputs."""
+    return pusher(*_trace(function, inputs, chosen))(tangents)
