@@ -1,5 +1,6 @@
 """The record of a fit: its schedule, losses and diagnostics, kept in checkpoints and given to loggers."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -115,6 +116,7 @@ class RecordingCallback(KnobCallback):
         self._losses = LossRecorder(self.schedule.losses, trainer.global_step, run_length, loss_name, loader)
         if "losses" in stored:
             self._losses.load_state_dict(stored["losses"])
+        self._stored = {}  # It holds a second copy of the response.
 
     def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
         super()._record(trainer, diagnostics)
@@ -136,3 +138,8 @@ class RecordingCallback(KnobCallback):
 def say(trainer: Trainer, text: str) -> None:
     if trainer.is_global_zero:
         print(f"\n{text}", flush=True)
+
+
+def warn(trainer: Trainer, text: str) -> None:
+    if trainer.is_global_zero:
+        warnings.warn(text, stacklevel=2)

@@ -1,6 +1,5 @@
 """`ScheduleReplay`: train on a schedule that an earlier run found."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -15,10 +14,11 @@ from ..knobs.panel import Panel
 from ..report.overrides import from_overrides
 from ..report.schedule import Schedule
 from .batches import Batches
+from .internals import is_a
 from .liveness import find_idle
 from .options import as_list
 from .pacing import Pacing
-from .recording import RecordingCallback, say
+from .recording import RecordingCallback, say, warn
 from .round import Sources
 from .side_passes import SidePasses
 
@@ -30,7 +30,7 @@ class ScheduleReplay(RecordingCallback):
         path: A saved schedule, a run's folder, or a `Schedule` itself.
         knobs: The `Knob` objects of your own that the schedule names. All others are found or added.
         stretch: Fit the schedule to the run's planned length, or with False follow it step for step.
-            By default it is stretched unless the run may stop early, since its length is then unknown.
+            By default it is stretched unless the run has early stopping or no limit, and so no known length.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class ScheduleReplay(RecordingCallback):
             for name in names
             if name not in knobs
         ]
-        problems += [problem for name, knob in knobs.items() for problem in self._bad_values(name, knob)[:1]]
+        problems += [problem for name, knob in knobs.items() for problem in self._bad_values(name, knob)]
         refuse("ScheduleReplay cannot start", problems)
 
         harness.calls.keep([knob.name for knob in knobs.values()])
@@ -96,18 +96,22 @@ class ScheduleReplay(RecordingCallback):
         return panel
 
     def _bad_values(self, name: str, knob: Knob) -> list[str]:
-        return [
-            f"{name} is {value:g} in the row of step {step}, but {fault}"
-            for step, value in zip(self._source.steps, self._source.columns[name], strict=True)
-            if (
-                fault := knob.impossible(value) or "it must be whole" * bool(knob.scale.integer and value % 1)
-            )
-        ]
+        """The first row whose value the knob cannot take, if any."""
+        for step, value in zip(self._source.steps, self._source.columns[name], strict=True):
+            fraction = "it must be whole" if knob.scale.integer and value % 1 else ""
+            if fault := knob.impossible(value) or fraction:
+                return [f"{name} is {value:g} in the row of step {step}, but {fault}"]
+        return []
 
     def _set_pace(self, trainer: Trainer, pacing: Pacing) -> None:
         source, end = self._source, self._source.steps[-1]
-        # A run that may stop early can still be known to be shorter than the schedule.
-        stretch = not pacing.may_stop_early or (pacing.planned or end) < end
+        # A run with a time limit is meant to reach its planned end, if only after a resume.
+        stoppers = {
+            name
+            for name in ("Timer", "EarlyStopping")
+            if any(is_a(callback, name) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        }
+        stretch = not pacing.may_stop_early or stoppers == {"Timer"} or (pacing.planned or end) < end
         self._steps = pacing.planned if (stretch if self._stretch is None else self._stretch) else None
         if len(source) == 1:
             say(trainer, "ScheduleReplay: constant values")
@@ -116,10 +120,10 @@ class ScheduleReplay(RecordingCallback):
         else:
             say(trainer, f"ScheduleReplay: a schedule of {end} steps, fitted to this run's {self._steps}")
             if source.at(end - 1) != source.final:
-                warnings.warn(
+                warn(
+                    trainer,
                     f"The schedule's last row, step {end}, marks the end of the run, so its values are never "
                     "used. To train with them, repeat that row at a later step.",
-                    stacklevel=2,
                 )
 
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:

@@ -1,7 +1,6 @@
 """What the callbacks that tune share: starting, running and storing the tuning loop."""
 
 import time
-import warnings
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from .options import Options
 from .pacing import Pacing
 from .preflight import Preflight
 from .randomness import borrowed_randomness
-from .recording import RecordingCallback, say
+from .recording import RecordingCallback, say, warn
 from .round import Sources
 from .side_passes import SidePasses
 from .training_data import hold_out
@@ -102,15 +101,13 @@ class TuningCallback(RecordingCallback):
         say(trainer, tables.closing(title, panel.knobs.values(), self.schedule.at(0), self._advice(panel)))
         super()._finish(trainer, panel)
         if self.skipped_rounds > self.rounds:
-            warnings.warn(
+            warn(
+                trainer,
                 f"{self.skipped_rounds} of {self.skipped_rounds + self.rounds} tuning rounds were skipped. "
                 "Look for NaN in the validation data, or an earlier warning of a pass that raised.",
-                stacklevel=2,
             )
         elif self.rounds < 2 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            warnings.warn(
-                "The fit ended before any knob could move. Train longer, or lower every=.", stacklevel=2
-            )
+            warn(trainer, "The fit ended before any knob could move. Train longer, or lower every=.")
 
     def _advice(self, panel: Panel) -> list[str]:
         # Then no knob has moved.

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -79,18 +80,27 @@ def _workspace(options: argparse.Namespace) -> str:
     knobs = list(dict.fromkeys(name for path in options.runs for name in Schedule.load(path).names))
     if find_spec("wandb_workspaces") is None:
         raise ValueError("This needs wandb-workspaces. Run: pip install 'lightning-hypertune[workspace]'")
-    import wandb
-
     from . import workspace
 
-    try:
-        if not (knobs := knobs or workspace.logged_knobs(entity, project)):
-            raise ValueError(
-                f"The latest runs of {options.project} have no knobs. Tune with a WandbLogger first, or add "
-                f"{_RUN} to the command."
-            )
-        return str(workspace.build(entity, project, options.name, knobs, options.metrics).save().url)
-    except wandb.Error as error:
+    with _asking_wandb(options.project):
+        knobs = knobs or workspace.logged_knobs(entity, project)
+    if not knobs:
         raise ValueError(
-            f"W&B failed: {error}\nRun `wandb login`, and check that you can write to {options.project}."
+            f"The latest runs of {options.project} have no knobs. Tune with a WandbLogger first, or add "
+            f"{_RUN} to the command."
+        )
+    described = workspace.build(entity, project, options.name, knobs, options.metrics)
+    with _asking_wandb(options.project):
+        return str(described.save().url)
+
+
+@contextmanager
+def _asking_wandb(project: str) -> Iterator[None]:
+    try:
+        yield
+    except (
+        Exception
+    ) as error:  # The client's errors have no common class; a refused request is no wandb.Error.
+        raise ValueError(
+            f"W&B failed: {error}\nRun `wandb login`, and check that you can write to {project}."
         ) from error

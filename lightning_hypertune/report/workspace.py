@@ -42,10 +42,11 @@ def build(
         },
         "Final values": [*finals, reports.WeavePanelSummaryTable(table_name=VALUES_TABLE)],
     }
-    closed = {
+    closed: dict[str, list[Any]] = {
         title: [_line(kind, [side_key(f"{quantity}/{k}") for k in names]) for kind, names in kinds.items()]
         for quantity, title in _DIAGNOSTICS.items()
     }
+    closed["Implicit solves"] = [_line("residual", [side_key("solve/residual")])]
     sections = [
         workspaces.Section(name=title, panels=panels, is_open=title in opened)
         for title, panels in (opened | closed).items()

@@ -63,6 +63,11 @@ def test_the_pace_follows_what_is_known_of_the_runs_length(end, stretch, stopper
     assert replay.schedule.steps == [0, change, 40]
 
 
+def test_a_time_limit_leaves_the_schedule_stretched():
+    small.fit(replay := ScheduleReplay(schedule_of((0, 0.1), (5, 0.6), (10, 0.6))), max_time={"days": 1})
+    assert replay.schedule.steps == [0, 20, 40]
+
+
 def test_a_resumed_replay_finds_its_decay_groups_again(tmp_path):
     class Grouped(small.Net):
         def configure_optimizers(self):

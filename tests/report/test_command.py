@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import wandb
+from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
 from lightning_hypertune import Schedule
 from lightning_hypertune.report import plot
@@ -59,6 +60,7 @@ def test_the_workspace_has_a_panel_for_each_knob_on_the_trainers_step(server, ca
         "Scores": [["val/acc"]],
         "Schedules: dropout": [[f"hypertune/{ODD}"], ["hypertune/dropout/b"]],
         "Schedules: l1": [["hypertune/l1"]],
+        "Implicit solves": [["hypertune_solve/residual"]],
         **{
             title: [[f"{prefix}/{ODD}", f"{prefix}/dropout/b"], [f"{prefix}/l1"]]
             for title, prefix in (
@@ -119,8 +121,8 @@ def test_a_mistake_gets_a_short_message(arguments, message, capsys):
     assert message in printed and printed.count("\n") == 1
 
 
-def test_a_missing_package_or_login_names_its_remedy(server, monkeypatch, capsys):
-    server._service_api.execute_graphql.side_effect = wandb.errors.UsageError("no API key")
+def test_a_missing_package_or_permission_names_its_remedy(server, monkeypatch, capsys):
+    server._service_api.execute_graphql.side_effect = WandbApiFailedError("permission denied")
     assert "wandb login" in refusal("workspace team/project x/a", capsys)
     monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
     assert "lightning-hypertune[workspace]" in refusal("workspace team/project x/a", capsys)

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_hypertune import Knob, Schedule, ScheduleReplay, STNCallback, cli
+from lightning_hypertune import ImplicitCallback, Knob, Schedule, ScheduleReplay, STNCallback, cli
 
 KNOBS = ["dropout/net.2", "label_smoothing", "weight_decay"]
 
@@ -86,6 +86,13 @@ def test_a_wandb_run_gets_panels_a_table_a_summary_and_the_schedule(package, mod
     assert artifact.name == f"schedule-{run.id}"
     assert files.keys() == {"schedule.csv", "losses.csv", "overrides.txt"}
     assert Schedule.load(files["schedule.csv"]) == schedule
+
+
+def test_another_estimator_gets_its_own_name_and_diagnostics(tmp_path, capsys):
+    small.fit(ImplicitCallback(every=2), logger=WandbLogger(save_dir=tmp_path, offline=True), max_epochs=2)
+    run, printed = finished(tmp_path), capsys.readouterr().out
+    assert run.curve("hypertune_solve/residual") and "solve" in dict(run.charts())
+    assert "ImplicitCallback(holdout=0.1)" in printed and "STNCallback" not in printed
 
 
 def test_csv_and_tensorboard_get_the_same_scalars(tmp_path):
