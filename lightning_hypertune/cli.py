@@ -5,12 +5,14 @@ import os
 import sys
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig
 
@@ -29,10 +31,21 @@ IDLE_WARNINGS = (
 )
 # Lightning's start-up tips, and a line for each request to the Hugging Face Hub.
 CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")
+# Hydra's own files are left to rank 0.
+OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
+
+
+def main() -> None:
+    if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
+        # Overrides must stand side by side.
+        overrides = (index for index, word in enumerate(sys.argv) if index and "=" in word and word[0] != "-")
+        place = next(overrides, len(sys.argv))
+        sys.argv[place:place] = OTHER_RANKS
+    _job()
 
 
 @hydra.main(config_path="pkg://lightning_hypertune.conf", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
+def _job(config: DictConfig) -> None:
     """Run one job. A user's mistake ends in a short message; HYDRA_FULL_ERROR=1 shows its traceback."""
     # `python -m` finds the user's own modules in the working directory; an installed script does not.
     if os.getcwd() not in sys.path:
@@ -42,19 +55,17 @@ def main(config: DictConfig) -> None:
     for name in CHATTY_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
     job = HydraConfig.get()
+    folder = Path(job.runtime.output_dir)
     try:
-        settings = resolve(config)
-        if job.mode == RunMode.MULTIRUN and settings["trainer"]["strategy"] == "ddp":
-            raise ConfigError(
-                "--multirun cannot be used with strategy=ddp: every rank would start the whole sweep again. "
-                "Use strategy=single, or start each DDP run with its own command."
-            )
-        run(settings, Path(job.runtime.output_dir))
+        run(resolve(config), folder, multirun=job.mode == RunMode.MULTIRUN)
     except (ValueError, MisconfigurationException) as error:
         if not _is_refusal(error):
             raise
         # Hydra prints this type without a traceback.
         raise CompactHydraException(str(error)) from error
+    # Under torchrun each rank names a folder by its own clock. Those of the other ranks stay empty.
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -10,16 +10,19 @@ from typing import Any
 import lightning as L
 import wandb
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from .callbacks import internals
 from .configuration import ConfigError, build, build_tuner
 
 
-def run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
     """Run the job that `settings` describe, write its files to `folder`, and return its result."""
-    if settings["resume"] is not None and not Path(settings["resume"]).is_file():
-        raise ConfigError(f"resume={settings['resume']} is not a file. Give a run's checkpoints/last.ckpt.")
+    if settings["resume"] is not None and not _is_checkpoint(Path(settings["resume"])):
+        raise ConfigError(
+            f"resume={settings['resume']} is not a checkpoint. Give a run's checkpoints/last.ckpt."
+        )
     if settings["seed"] is not None:
         L.seed_everything(settings["seed"], workers=True, verbose=False)
     tuner = build_tuner(settings["tuner"])
@@ -30,6 +33,12 @@ def run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     _require_type("data", data, L.LightningDataModule)
     logger = build("logger", settings["logger"])
     trainer = _build_trainer(settings, folder, logger, tuner)
+    if multirun and internals.restarts_the_script(trainer):
+        raise ConfigError(
+            f"--multirun cannot start the ranks of {type(trainer.strategy).__name__}: each would run the "
+            "whole sweep again. Use strategy=ddp_spawn, strategy=single or hydra/launcher=slurm, or give "
+            "each job its own command."
+        )
 
     exit_code = 1
     try:
@@ -47,6 +56,11 @@ def run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         # Lightning leaves the W&B run open, and the next job of a multirun would log into it.
         if isinstance(logger, WandbLogger):
             wandb.finish(exit_code)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """A file, or the folder of a sharded checkpoint."""
+    return path.is_file() or (path / "meta.pt").is_file()
 
 
 def _attribute(data: object, name: str) -> Any:
@@ -109,6 +123,9 @@ def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataMo
         reports += trainer.validate(model, **source)
         trainer.loggers = loggers
     if is_overridden("test_step", model) and is_overridden("test_dataloader", data):
+        # This process has not seen the columns that spawned ranks wrote, so it cannot add to their file.
+        if internals.spawns(trainer):
+            trainer.loggers = [logger for logger in trainer.loggers if not isinstance(logger, CSVLogger)]
         reports += trainer.test(model, **source)
     for report in reports:
         scores.update(report)

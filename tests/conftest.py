@@ -9,6 +9,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 import lightning  # noqa: F401 (importing it resets its loggers' levels)
+import pytest
 import pytorch_lightning  # noqa: F401
 import torch
 
@@ -25,3 +26,12 @@ def pytest_configure(config):
         "LeafSpec",
     ):
         config.addinivalue_line("filterwarnings", f"ignore:.*{message}")
+    config.addinivalue_line(
+        "markers", "gpus(count): needs that many CUDA devices, and is skipped without them"
+    )
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpus"):
+        if torch.cuda.device_count() < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} CUDA devices")

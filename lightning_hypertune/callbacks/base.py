@@ -6,8 +6,10 @@ from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, jit, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import refuse
 from ..knobs.harness import Harness
@@ -15,38 +17,48 @@ from ..knobs.knob import Knob
 from ..knobs.panel import Panel
 from ..report.schedule import Schedule
 from . import internals
+from .ranks import starting
 from .reporting import log_round
+from .sharding import Sharding
 from .side_passes import SidePasses
+from .spawning import SpawnableCallback
 from .training_data import WorkerLink
 
 _MOST_ATTEMPTS = 5
 
 
+def strategy_problems(strategy: Any, works_sharded: bool) -> list[str]:
+    name = type(strategy).__name__
+    sharded = "lightning_hypertune.FSDP2Strategy()"
+    if internals.is_a(strategy, "ModelParallelStrategy"):
+        if not works_sharded:
+            return [f"it cannot work on the sharded weights of {name}; use strategy='ddp'"]
+        if strategy.device_mesh["tensor_parallel"].size() > 1:
+            return [
+                "tensor parallelism, which ModelParallelStrategy has by default, is not supported; pass it "
+                f"data_parallel_size={strategy.world_size} and tensor_parallel_size=1, or use {sharded}"
+            ]
+        return []
+    plain = internals.is_a(strategy, "SingleDeviceStrategy") or internals.is_a(strategy, "DDPStrategy")
+    if plain and not any(word in name for word in ("DeepSpeed", "XLA")):
+        return []
+    others = f", or {sharded} to shard the model" * works_sharded
+    return [f"the strategy ({name}) is not supported; use one device or strategy='ddp'{others}"]
+
+
 def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
     """What no knob can be set under."""
     problems = []
-    strategy = trainer.strategy
-    supported = internals.is_a(strategy, "SingleDeviceStrategy") or internals.is_a(strategy, "DDPStrategy")
-    launched_as_copy = internals.is_a(strategy.launcher, "_MultiProcessingLauncher")
-    if (
-        not supported
-        or launched_as_copy
-        or any(word in type(strategy).__name__ for word in ("DeepSpeed", "XLA"))
-    ):
-        name = "ddp_spawn, ddp_fork or ddp_notebook" if launched_as_copy else type(strategy).__name__
-        problems.append(f"the strategy ({name}) is not supported; use one device or strategy='ddp'")
     if "dataloader_iter" in internals.parameters_of(module, "training_step"):
         problems.append("training_step takes dataloader_iter, so a batch cannot be run twice; take `batch`")
     if sum(isinstance(callback, KnobCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-        problems.append(
-            "the Trainer has two callbacks that set knobs; keep one STNCallback or ScheduleReplay"
-        )
+        problems.append("the Trainer has two callbacks that set knobs; keep one of them")
     return problems
 
 
 def model_problems(trainer: Trainer, module: LightningModule) -> list[str]:
     """Likewise, once the model and its optimizer are made."""
-    problems = []
+    problems = Sharding(module).problems(trainer)
     if len(trainer.optimizers) != 1:
         problems.append(
             f"the module has {len(trainer.optimizers)} optimizers; use one, with parameter groups"
@@ -64,14 +76,17 @@ def model_problems(trainer: Trainer, module: LightningModule) -> list[str]:
     return problems
 
 
-class KnobCallback(Callback):
+class KnobCallback(SpawnableCallback):
     """Subclasses choose the knobs in `_begin`, and move them in `_before_step`.
 
     Attributes:
         schedule: The values of the knobs at each optimizer step.
     """
 
+    _works_sharded = True
+
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
+        super().__init__()
         self.schedule = Schedule()
         self._own_knobs = list(own_knobs)
         self._cleanup = ExitStack()
@@ -93,14 +108,17 @@ class KnobCallback(Callback):
         if stage != "fit":
             return
         self._release()
-        refuse(f"{type(self).__name__} cannot start", trainer_problems(trainer, pl_module))
+        with starting(trainer):
+            problems = strategy_problems(trainer.strategy, self._works_sharded)
+            self._refuse(problems + trainer_problems(trainer, pl_module))
         self._prepare(trainer)
         if in_dataset := [knob for knob in self._own_knobs if knob.in_dataset]:
             self._link = WorkerLink(in_dataset)
             self._cleanup.enter_context(internals.training_loader_changed(trainer, self._link.connect))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        refuse(f"{type(self).__name__} cannot start", model_problems(trainer, pl_module))
+        with starting(trainer):
+            self._refuse(model_problems(trainer, pl_module))
         waited = count(1)
         announce = trainer.strategy.on_train_batch_start
 
@@ -123,6 +141,20 @@ class KnobCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._release()
+            self._report_to_parent(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Join the shards here, where all ranks come. `state_dict` may be called by one alone."""
+
+        def joined(shard: DTensor) -> Tensor | None:
+            whole = shard.full_tensor()
+            return whole.cpu() if trainer.is_global_zero else None
+
+        states = checkpoint["callbacks"]
+        if self.state_key in states and Sharding(pl_module):
+            states[self.state_key] = tree_map_only(DTensor, joined, states[self.state_key])
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._panel is not None:
@@ -146,12 +178,21 @@ class KnobCallback(Callback):
         if attempt == 1 and _awaits_weights(trainer):
             return
         module, device = trainer.lightning_module, trainer.strategy.root_device
-        harness = Harness(module, trainer.optimizers[0], device, self._cleanup)
-        passes = SidePasses(trainer, harness, self._cleanup.enter_context(TemporaryDirectory()))
-        # A step may return None to skip its batch.
-        if attempt >= _MOST_ATTEMPTS or passes.gives_gradient(batch, batch_idx):
-            self._panel = self._begin(trainer, passes, batch, batch_idx)
+        with starting(trainer) as ranks:
+            harness = Harness(module, trainer.optimizers[0], device, self._cleanup)
+            scratch = self._cleanup.enter_context(TemporaryDirectory())
+            passes = SidePasses(trainer, ranks, harness, scratch, type(self).__name__)
+            with passes.sandbox.watch.keeping_backups():
+                # A step may return None to skip its batch.
+                if attempt < _MOST_ATTEMPTS and not passes.gives_gradient(batch, batch_idx):
+                    return
+                self._panel = panel = self._begin(trainer, passes, batch, batch_idx)
+            knobs = {name: (float(knob.get()), knob.scale) for name, knob in panel.knobs.items()}
+            self._refuse(_disagreements(ranks.gather(knobs)))
             self._record(trainer)
+
+    def _refuse(self, problems: Sequence[str]) -> None:
+        refuse(f"{type(self).__name__} cannot start", problems)
 
     def _release(self) -> None:
         self._panel = None
@@ -182,6 +223,18 @@ class KnobCallback(Callback):
         if self._link is not None:
             self._link.send()
         log_round(trainer, values, diagnostics or {})
+
+
+def _disagreements(by_rank: Sequence[Mapping[str, Any]]) -> list[str]:
+    """`by_rank` has each rank's start and range for each knob."""
+    first, *others = by_rank
+    return [
+        f"the knob {name} has another start or range on rank {rank} than on rank 0; build the model "
+        "and the callback with the same arguments on every rank"
+        for rank, knobs in enumerate(others, start=1)
+        for name in {**first, **knobs}
+        if first.get(name) != knobs.get(name)
+    ][:8]
 
 
 def _awaits_weights(trainer: Trainer) -> bool:

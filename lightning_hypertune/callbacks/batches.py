@@ -1,16 +1,18 @@
 """Batches for side passes, from the data of a user's loader but without touching that loader."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
-from .randomness import generators_in
+from .randomness import generators_in, reseed
+from .ranks import Ranks
 from .sandbox import Sandbox
 
 
@@ -33,6 +35,19 @@ def twin_of(loader: Any) -> Any:
     if isinstance(loader, DataLoader):
         vars(twin).update(dataset=copy.copy(loader.dataset), generator=torch.Generator(), _iterator=None)
     return twin
+
+
+def _items_of(sampler: Any, seed: int, ranks: int) -> list[Any]:
+    """One epoch of a sampler, as far as possible the same on every rank and in a resumed run."""
+    # Lightning may or may not have put in its DistributedSampler yet.
+    if type(sampler) is DistributedSampler and ranks > 1:
+        return list(range(len(cast(Sized, sampler.dataset))))
+    if type(sampler) is RandomSampler and len(sampler) == len(sampler.data_source):
+        return list(range(len(sampler)))
+    reseed(seed, torch.device("cpu"))
+    # A sampler may have a generator or an epoch counter of its own.
+    with Sandbox()(sampler):
+        return list(sampler)
 
 
 class _Shuffle:
@@ -58,7 +73,7 @@ class _Shuffle:
 class Batches:
     """Shuffled batches of at most `size` examples (exactly `size` if `exact`), or a stream's own batches.
 
-    Call it inside `borrowed_randomness`.
+    With `ranks`, each rank draws from its own share. Call it inside `borrowed_randomness`.
     """
 
     def __init__(
@@ -69,15 +84,18 @@ class Batches:
         size: int | None = None,
         exact: bool = False,
         workers: bool = True,
-        rank: int = 0,
-        ranks: int = 1,
+        ranks: Ranks | None = None,
     ) -> None:
+        rank, shares = (0, 1) if ranks is None else (ranks.rank, ranks.count)
+        # Any other stream has to share itself out, as it does for Lightning.
+        if isinstance(loader, list | tuple) and len(loader) >= shares > 1:
+            loader = loader[rank::shares]
         self._loader = loader
         self._seed = seed
         self._workers = min(getattr(loader, "num_workers", 0), 2) if workers else 0
         self._shuffle: _Shuffle | None = None
         self._iterator: Iterator[Any] | None = None
-        self._next = -1
+        self._next = 0
         # How many examples all ranks hold, and how many draws go through them once. None if unknown.
         self.examples: int | None = None
         self.per_pass = len(loader) if isinstance(loader, list | tuple) else None
@@ -93,24 +111,37 @@ class Batches:
             sampler = sampler.sampler
         else:
             size = None
-        # A sampler may have a generator or an epoch counter of its own.
-        with Sandbox()(sampler):
-            items = list(sampler)
+        items = _items_of(sampler, seed, shares)
         if not items:
             raise UnusableLoader("is empty; give it some data")
+        fingerprints = (
+            {0} if ranks is None or shares == 1 else set(ranks.gather(zlib.crc32(repr(items).encode())))
+        )
+        shared_out = len(fingerprints) > 1
         if size:
-            self.examples = len(items) * (ranks if isinstance(sampler, DistributedSampler) else 1)
-        if size and not isinstance(sampler, DistributedSampler) and len(items) >= ranks:
-            items = items[rank::ranks]
+            self.examples = len(items) * (shares if shared_out else 1)
+        if not shared_out and len(items) >= shares:
+            size = size and min(size, len(items) // shares)
+            items = items[rank::shares]
         self._shuffle = _Shuffle(items, size, seed)
         self.per_pass = max(1, len(items) // (size or 1))
 
     def draw(self, number: int) -> Any:
-        """The batch of that number. A stream gives its next one instead."""
-        if self._shuffle is not None and (number != self._next or not self._workers):
+        """The batch of that number. A stream cannot go back, but skips ahead, as a resumed run needs."""
+        expected, self._next = self._next, number + 1
+        if self._shuffle is None:
+            for _ in range(expected, number):
+                self._read()
+        elif number != expected or not self._workers:
             self._shuffle.first = number
             self._iterator = None
-        self._next = number + 1
+        return self._read()
+
+    def sample(self) -> Any:
+        """A batch for a trial pass."""
+        return self._read() if self._shuffle is None else self.draw(0)
+
+    def _read(self) -> Any:
         for _ in range(2):
             if self._iterator is None:
                 self._iterator = self._start()

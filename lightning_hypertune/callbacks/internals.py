@@ -1,6 +1,7 @@
 """Every use of Lightning's private API, for `lightning.pytorch` and `pytorch_lightning` alike."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import CombinedLoader
 
 from .batches import twin_of
+from .ranks import starting
 
 _MISSING = object()
 
@@ -37,7 +39,9 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
 
 def defines(module: LightningModule, hook: str) -> bool:
     method = inspect.unwrap(getattr(module, hook))
-    return getattr(method, "__module__", "").partition(".")[2] not in ("core.module", "pytorch.core.module")
+    return not getattr(method, "__module__", "").startswith(
+        ("lightning.pytorch.core.", "pytorch_lightning.core.")
+    )
 
 
 def parameters_of(module: LightningModule, hook: str) -> list[str]:
@@ -51,6 +55,56 @@ def parameters_of(module: LightningModule, hook: str) -> list[str]:
 def logger_step(trainer: Trainer) -> int:
     """The step that `self.log` values are recorded against."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def planned_steps(trainer: Trainer) -> float:
+    """The optimizer step at which the fit should end.
+
+    Lightning's estimate takes every epoch to be as long as the present one, which is wrong for a run that
+    was resumed on another number of ranks.
+    """
+    steps, batches, epochs = (
+        trainer.estimated_stepping_batches,
+        trainer.num_training_batches,
+        trainer.max_epochs,
+    )
+    if not 0 < batches < math.inf or epochs is None or epochs < 0:
+        return steps
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    earlier = progress.total.completed - progress.current.completed
+    surplus = round((earlier - trainer.current_epoch * batches) / trainer.accumulate_grad_batches)
+    if not surplus:
+        return steps
+    steps = epochs * math.ceil(batches / trainer.accumulate_grad_batches) + surplus
+    return steps if trainer.max_steps == -1 else min(steps, trainer.max_steps)
+
+
+def restarts_the_script(trainer: Trainer) -> bool:
+    """Whether Lightning starts the other ranks by running this process's command again."""
+    launcher: Any = trainer.strategy.launcher
+    return (
+        is_a(launcher, "_SubprocessScriptLauncher")
+        and launcher.num_processes > 1
+        and not launcher.cluster_environment.creates_processes_externally
+    )
+
+
+def spawns(trainer: Trainer) -> bool:
+    """Whether the ranks are children of the process that holds the Trainer, as under `ddp_spawn`."""
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def send_to_parent(trainer: Trainer, key: str, make: Callable[[], object]) -> None:
+    """In a spawned rank, have the parent process unpickle `make()` when the fit has ended."""
+    launcher: Any = trainer.strategy.launcher
+    if spawns(trainer):
+        results = launcher.get_extra_results
+        launcher.get_extra_results = lambda trainer: results(trainer) | {key: make()}
+
+
+def set_data_parallel_size(strategy: Any, size: int) -> None:
+    """Before a `ModelParallelStrategy` makes its mesh. The number of ranks is unknown when it is built."""
+    strategy._data_parallel_size = size
 
 
 def validation_loaders(trainer: Trainer) -> list[Any]:
@@ -83,7 +137,13 @@ def training_loader_changed(trainer: Trainer, change: Callable[[Any], Any]) -> I
     """Pass the training loader through `change` each time that Lightning asks for it."""
     source = trainer.fit_loop._data_source
     load = source.dataloader
-    with overridden(source, dataloader=lambda: change(load())):
+
+    def changed() -> Any:
+        loader = load()
+        with starting(trainer):
+            return change(loader)
+
+    with overridden(source, dataloader=changed):
         yield
 
 

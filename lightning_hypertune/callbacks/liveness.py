@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import refuse
 from ..knobs.knob import Knob
 from ..knobs.panel import Panel
+from ..stn.shards import piece
 from .round import Round, Sources
 
 # A layer may be skipped at random, as under stochastic depth.
 _ATTEMPTS = 3
+# These read weights, or run a backward pass, outside the layers' own forward passes.
+_NEVER_SHARDED = ("l1", "jacobian")
 
 
 def _jittered(sources: Sources) -> dict[str, Tensor]:
@@ -22,8 +26,8 @@ def _jittered(sources: Sources) -> dict[str, Tensor]:
     weights = {}
     for name, parameter in sources.passes.module.named_parameters():
         if parameter.requires_grad:
-            weight = parameter.detach().clone()
-            weights[name] = (weight * 1.01 if weight.any() else weight.normal_(0, 0.02)).requires_grad_()
+            weight = piece(parameter).clone()
+            weights[name] = (weight.mul_(1.01) if weight.any() else weight.normal_(0, 0.02)).requires_grad_()
     return weights
 
 
@@ -31,7 +35,21 @@ def find_idle(
     sources: Sources, knobs: Sequence[Knob], batch: Any, batch_idx: int
 ) -> tuple[dict[str, str], set[str]]:
     """Why each knob that does not change the training gradient is idle, and which weights have a gradient."""
-    passes = sources.passes
+    passes, ranks = sources.passes, sources.passes.ranks
+    refuse(
+        "These knobs cannot be set under FSDP2",
+        [
+            f"{knob.name} needs whole weights after the forward pass; remove it, or use strategy='ddp'"
+            for knob in knobs
+            if passes.sharding and knob.name in _NEVER_SHARDED
+        ],
+    )
+    # What a rank finds can depend on its batch. All must run the same passes, in the same order.
+    offered = {knob.name: knob for knob in knobs}
+    everyones = ranks.gather(list(offered))
+    common = set(offered).intersection(*everyones)
+    lone = {name: "not every rank has it" for names in everyones for name in names if name not in common}
+    knobs = [offered[name] for name in everyones[0] if name in common]
     panel = Panel([[knob] for knob in knobs])
     weights = _jittered(sources)
     reached: set[str] = set()
@@ -52,7 +70,7 @@ def find_idle(
     for number in range(_ATTEMPTS):
         low = {knob.name: knob.scale.value(0.25) for knob in knobs}
         base = gradient(number, low)
-        while not base.isfinite().all() and passes.lower_loss_scale():
+        while not all(ranks.gather(bool(base.isfinite().all()))) and passes.lower_loss_scale():
             base = gradient(number, low)
         # Some GPU kernels do not repeat exactly.
         noise = 10 * (gradient(number, low) - base).abs() if unproved else 0.0
@@ -67,7 +85,7 @@ def find_idle(
             unproved = [knob for knob, is_live in zip(unproved, live.tolist(), strict=True) if not is_live]
         if not unproved:
             break
-    return {knob.name: _why_idle(knob) for knob in unproved}, reached
+    return lone | {knob.name: _why_idle(knob) for knob in unproved}, reached.union(*ranks.gather(reached))
 
 
 def _why_idle(knob: Knob) -> str:

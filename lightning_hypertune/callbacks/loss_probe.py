@@ -9,6 +9,7 @@ from ..errors import SetupError
 from . import internals
 from .batches import Batches
 from .round import Sources
+from .side_passes import drop_gradients
 from .validation_loss import LossSource, StepResult, choose_loss
 
 
@@ -19,10 +20,13 @@ class LossProbe:
         self._sources, self._passes = sources, sources.passes
         self._batch, self._batch_idx = batch, batch_idx
         self._errors: list[Exception] = []
+        # One set for all passes, since their results and errors keep it alive.
+        self._stand_ins = self._passes.copies()
 
     def run(self, choices: Sequence[Batches], monitor: str | None) -> None:
         """Fill in the sources with the first way that works, among the `choices` of batch size."""
-        carries_state = self._passes.note_hidden_state(self._batch, self._batch_idx)
+        carries_state = self._passes.note_hidden_state(self._batch, self._batch_idx, self._stand_ins)
+        drop_gradients(self._stand_ins)
         source, batches = self._from_validation_step(choices, monitor) or self._from_training_step(choices)
         # Steps often do something slow on batch 0, such as plotting. Some reset their hidden state on it.
         if not carries_state and self._has_gradient(replace(source, batch_idx=1), batches):
@@ -72,13 +76,15 @@ class LossProbe:
 
     def _try(self, source: LossSource, batches: Batches | None) -> tuple[StepResult | None, bool]:
         """One pass on a validation batch, or with None on the training batch."""
-        stand_ins = self._passes.copies()
+        passes, result = self._passes, None
         try:
-            batch = self._batch if batches is None else batches.draw(0)
-            result = self._passes.evaluate(
-                batch, source, stand_ins, self._sources.seed, on_device=batches is None
-            )
+            with passes.ranks.together():
+                batch = self._batch if batches is None else batches.sample()
+                outcome = passes.evaluate(
+                    batch, source, self._stand_ins, self._sources.seed, on_device=batches is None
+                )
+            result = outcome
         except Exception as error:  # The first is raised if no other way works.
             self._errors.append(error)
-            return None, False
-        return result, any(weight.grad is not None for weight in stand_ins.values())
+        found = drop_gradients(self._stand_ins) and result is not None
+        return result, any(passes.ranks.gather(found))

@@ -21,9 +21,10 @@ from .liveness import find_idle
 from .loss_probe import LossProbe
 from .options import Options
 from .randomness import reseed
+from .ranks import RankFault
 from .round import Round, Sources
 
-_NO_DATA = "pass a validation loader to fit(), or use STNCallback(holdout=0.1) or STNCallback(val_loader=...)"
+_NO_DATA = "pass a validation loader to fit(), or give the callback holdout=0.1 or val_loader=..."
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Preflight:
         self._options = options
         self._batch = batch, batch_idx
         self._trainer: Trainer = sources.passes.trainer
+        self._subject = f"{sources.passes.owner} cannot start"
         self._problems: list[str] = []
         self._findings = Findings()
 
@@ -58,25 +60,33 @@ class Preflight:
                 LossProbe(self._sources, *self._batch).run(
                     self._validation_data(held_out), self._options.monitor
                 )
-            if self._options.paper and self._options.method == "delta":
+            linearised = self._options.paper and self._options.method == "delta"
+            if linearised and passes.sharding:
+                self._problems.append(
+                    "paper=True needs forward-mode differentiation, which FSDP2 lacks; remove it, or use "
+                    "strategy='ddp'"
+                )
+            elif linearised:
                 with self._reported("paper=True needs forward-mode differentiation, which failed; remove it"):
                     self._try_linearising(everything)
-        refuse("STNCallback cannot start", self._problems)
+        with passes.ranks.together():
+            refuse(self._subject, self._problems)
         passes.harness.calls.keep([knob.name for knob in self._findings.knobs])
         return self._findings
 
     @contextmanager
     def _reported(self, what: str) -> Iterator[None]:
         try:
-            yield
-        except SetupError as error:
+            with self._sources.passes.ranks.together():
+                yield
+        except (SetupError, RankFault) as error:
             self._problems.append(str(error))
         except UnusableLoader as error:
             self._problems.append(f"the tuner's validation loader {error}")
         except Exception as error:
             problem = f"{what} ({type(error).__name__}: {error}); the traceback above shows where"
             try:
-                refuse("STNCallback cannot start", [*self._problems, problem])
+                refuse(self._subject, [*self._problems, problem])
             except SetupError as summary:
                 raise summary from error
 
@@ -170,9 +180,7 @@ class Preflight:
                 )
         size = getattr(trainer.train_dataloader, "batch_size", None)
         exact = any(isinstance(layer, _BatchNorm) for layer in passes.module.modules())
-        batches = partial(
-            Batches, loader, self._sources.seed, rank=trainer.global_rank, ranks=trainer.world_size
-        )
+        batches = partial(Batches, loader, self._sources.seed, ranks=passes.ranks)
         return [batches(size=size, exact=exact), batches()]
 
     def _try_linearising(self, panel: Panel) -> None:

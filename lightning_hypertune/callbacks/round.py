@@ -11,12 +11,14 @@ from torch.autograd import forward_ad
 
 from ..knobs.panel import Panel
 from ..stn.linearised import collapse, forward_mode, linearised_up_to
-from ..stn.objective import Weights
+from ..stn.objective import Pieces, Weights
+from ..stn.shards import piece
 from . import internals
 from .batches import Batches
 from .randomness import reseed
+from .ranks import Ranks
 from .side_passes import SidePasses
-from .validation_loss import LossSource
+from .validation_loss import RETURNED, LossSource, StepResult
 
 
 @dataclass
@@ -47,6 +49,10 @@ class Round:
     step: int
     number: int = 0
 
+    def __post_init__(self) -> None:
+        # The validation loss on the validation batch and on the training batch, once they are taken.
+        self.losses = torch.full((2,), torch.nan, device=self.sources.passes.device)
+
     def train(self, positions: Sequence[float], weights: Weights) -> None:
         self.train_at(self.panel.values_at(positions), weights)
 
@@ -54,7 +60,7 @@ class Round:
         passes, stand_ins = self.sources.passes, self._by_id(weights)
         with self.panel.held_at(values):
             passes.train(self._training_batch(), self.batch_idx, stand_ins, self._seed)
-            passes.harness.decay.add_gradient(stand_ins)
+            self._add_decay(stand_ins)
 
     def train_linearised(self, positions: Sequence[float], weights: Weights) -> None:
         passes, layer = self.sources.passes, self.sources.output_layer
@@ -65,12 +71,12 @@ class Round:
         bases = {id(parameter): parameter.detach() for parameter in passes.module.parameters()}
         with self.panel.held_at(self.panel.values_at(positions)):
             batch = self._training_batch()
-            with forward_mode(), torch.enable_grad():
+            with passes.swap(stand_ins, in_place=False) as wholes, forward_mode(), torch.enable_grad():
                 duals = {
                     key: forward_ad.make_dual(bases[key].clone(), shifted - bases[key])
-                    for key, shifted in stand_ins.items()
+                    for key, shifted in wholes.items()
                 }
-                shifted = {id(dual): stand_ins[key] for key, dual in duals.items()}
+                shifted = {id(dual): wholes[key] for key, dual in duals.items()}
                 passes.train(
                     batch,
                     self.batch_idx,
@@ -79,7 +85,7 @@ class Round:
                     lambda: linearised_up_to(layer, passes.module, shifted),
                     collapse,
                 )
-            passes.harness.decay.add_gradient(stand_ins)
+            self._add_decay(stand_ins)
 
     def validate(self, weights: Weights) -> None:
         sources = self.sources
@@ -87,13 +93,21 @@ class Round:
         with self.panel.held_at(self.panel.values_off):
             reseed(self._seed, sources.passes.device)
             batch = sources.validation.draw(self.number)
-            sources.passes.evaluate(batch, sources.loss, self._by_id(weights), self._seed)
+            self._note(
+                0,
+                sources.loss,
+                sources.passes.evaluate(batch, sources.loss, self._by_id(weights), self._seed),
+            )
 
     def validate_on_training_batch(self, weights: Weights) -> None:
         sources = self.sources
         with self.panel.held_at(self.panel.values_off):
             batch, loss = self._training_batch(), sources.loss_on_training_batch
-            sources.passes.evaluate(batch, loss, self._by_id(weights), self._seed, on_device=True)
+            self._note(
+                1,
+                loss,
+                sources.passes.evaluate(batch, loss, self._by_id(weights), self._seed, on_device=True),
+            )
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         self.sources.passes.average(tensors)
@@ -101,6 +115,14 @@ class Round:
     @property
     def _seed(self) -> int:
         return self.sources.seed_of(self.step)
+
+    def _note(self, place: int, source: LossSource, result: StepResult) -> None:
+        loss = result.losses().get(
+            "loss" if source.name is None else source.name, result.losses().get(RETURNED)
+        )
+        # Two different losses would have a gap of their own.
+        if loss is not None and self.sources.loss == self.sources.loss_on_training_batch:
+            self.losses[place] = loss.detach().reshape(())
 
     def _training_batch(self) -> Any:
         passes, reloaded = self.sources.passes, self.sources.reloaded
@@ -110,31 +132,38 @@ class Round:
         with passes.sandbox(passes.module):
             return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.step)))
 
-    def _by_id(self, weights: Weights) -> dict[int, Tensor]:
-        named = self.sources.passes.module.named_parameters()
-        return {id(parameter): weights[name] for name, parameter in named if name in weights}
+    def _add_decay(self, stand_ins: Pieces[int]) -> None:
+        decay, strides = self.sources.passes.harness.decay, stand_ins.strides
+        decay.add_gradient(stand_ins, lambda key, tensor: piece(tensor, strides.get(key, 1)))
+
+    def _by_id(self, weights: Weights) -> Pieces[int]:
+        ids = {name: id(parameter) for name, parameter in self.sources.passes.module.named_parameters()}
+        strides = weights.strides if isinstance(weights, Pieces) else {}
+        return Pieces({ids[n]: w for n, w in weights.items()}, {ids[n]: s for n, s in strides.items()})
 
 
 class Forgiving:
-    """An `Objective` whose passes give NaN where `round` raises.
+    """An `Objective` whose passes give NaN where `round` raises, on any rank.
 
-    An odd batch, or a lack of memory, then costs a round and not the run. Under DDP all ranks see the NaN.
+    An odd batch, or a lack of memory, then costs a round and not the run.
     """
 
     def __init__(self, round: Round) -> None:
+        self._ranks: Ranks = round.sources.passes.ranks
         self.train = self._guard(round.train)
         self.train_linearised = self._guard(round.train_linearised)
         self.validate = self._guard(round.validate)
         self.validate_on_training_batch = self._guard(round.validate_on_training_batch)
         self.average = round.average
 
-    @staticmethod
-    def _guard(side_pass: Callable[..., None]) -> Callable[..., None]:
+    def _guard(self, side_pass: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:
             try:
-                side_pass(*arguments)
+                with self._ranks.together():
+                    side_pass(*arguments)
             except Exception as error:
-                warnings.warn(f"A tuning round was skipped, since a pass raised {error!r}", stacklevel=1)
+                if self._ranks.rank == 0:
+                    warnings.warn(f"A tuning round was skipped, since a pass raised {error!r}", stacklevel=1)
                 weight = next(iter(arguments[-1].values()))
                 weight.grad = torch.full_like(weight, torch.nan)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -35,6 +36,7 @@ _SERVICES = (sys.stdlib_module_names - {"types", "argparse", "collections", "__m
     *("wandb", "mlflow", "comet_ml", "neptune", "tensorboard", "tensorboardX", "optuna"),
     *("tqdm", "rich", "matplotlib", "pandas", "datasets", "tokenizers"),
 }
+_MACHINERY = ("lightning.", "pytorch_lightning.", "torch.utils.", "torch._", "torch.distributed.")
 
 
 @cache
@@ -44,9 +46,7 @@ def _holds_state(kind: type) -> bool:
     if issubclass(kind, Sampler | LRScheduler):
         return True
     bases = [base.__module__ for base in kind.__mro__[:-1]]
-    if any(
-        base.startswith(("lightning.", "pytorch_lightning.", "torch.utils.", "torch._")) for base in bases
-    ):
+    if any(base.startswith(_MACHINERY) for base in bases):
         return False
     return kind.__module__.partition(".")[0] not in _SERVICES
 
@@ -181,8 +181,17 @@ class Sandbox:
         return stand_ins if any(new is not old for new, old in zip(stand_ins, items, strict=True)) else None
 
     def _tensor(self, tensor: Tensor, share: bool) -> Tensor:
+        # FSDP keeps its own reference to a weight, which a copy would not replace.
+        if isinstance(tensor, DTensor):
+            rows = tensor._local_tensor
+            if not self._is_shared(rows, rows.numel(), share):
+                self._undo.append(partial(rows.data.copy_, rows.detach().clone()))
+            return tensor
         # Subclasses, such as lazy and quantised weights, may not survive a copy.
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return tensor
+        # FSDP has freed the memory of this gathered weight.
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
             return tensor
         if tensor.is_inference() or not self._is_shared(tensor, tensor.numel(), share):
             return tensor.detach().clone()

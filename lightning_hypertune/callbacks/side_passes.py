@@ -11,12 +11,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import SetupError
 from ..knobs.harness import Harness
+from ..stn.shards import piece
 from . import internals
 from .randomness import borrowed_randomness, reseed
+from .ranks import Ranks
 from .sandbox import Sandbox
-from .validation_loss import RETURNED, LossSource, StepResult
-
-StandIns = Mapping[int, Tensor]
+from .sharding import Sharding
+from .swap import StandIns, Swap
+from .validation_loss import LossSource, StepResult
+from .write_watch import checksums
 
 
 class _Done(BaseException):
@@ -40,13 +43,28 @@ def _is_hidden_state(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 1
 
 
-class SidePasses:
-    """Runs steps on stand-in weights, which are given by the `id` of the parameters they replace."""
+def drop_gradients(stand_ins: StandIns) -> bool:
+    """Free the gradients of a trial pass, and say whether there were any."""
+    found = any(weight.grad is not None for weight in stand_ins.values())
+    for weight in stand_ins.values():
+        weight.grad = None
+    return found
 
-    def __init__(self, trainer: Trainer, harness: Harness, scratch: str) -> None:
+
+class SidePasses:
+    """Runs steps on stand-in weights, which are given by the `id` of the parameters they replace.
+
+    `owner` is the name of the callback's class, for messages.
+    """
+
+    def __init__(self, trainer: Trainer, ranks: Ranks, harness: Harness, scratch: str, owner: str) -> None:
+        self.owner = owner
         self.trainer = trainer
         self.module = trainer.lightning_module
         self.harness = harness
+        self.ranks = ranks
+        self.sharding = Sharding(self.module)
+        self.swap = Swap(self.module, self.sharding)
         self.sandbox = Sandbox()
         self.device = trainer.strategy.root_device
         # Lightning passes the index on only if there are several validation loaders.
@@ -64,7 +82,9 @@ class SidePasses:
     @contextmanager
     def session(self) -> Iterator[None]:
         """Every pass runs inside one."""
+        self.sharding.settle()
         with (
+            self.ranks.together(),
             borrowed_randomness(self.device),
             internals.silenced(self.trainer, self._log, self._loggers),
             torch.compiler.set_stance("force_eager"),
@@ -74,12 +94,16 @@ class SidePasses:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A session before the first step, which learns what the steps write to."""
-        weights = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
-        with self.session(), self.sandbox.watch.learning():
-            for weight in weights.values():
-                self.sandbox.watch.share(weight)
+        watch = self.sandbox.watch
+        with self.session(), watch.learning():
+            weights = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+            # A backup undoes the damage, but would double a large model's weights. `Swap` guards shards.
+            for weight in () if self.swap.large or self.sharding else weights.values():
+                watch.share(weight)
+            before = checksums(list(weights.values()))
             yield
-        if reached := [name for name, weight in weights.items() if id(weight) in self.sandbox.watch.written]:
+            same = torch.eq(checksums(list(weights.values())), before).tolist()
+        if reached := [name for name, intact in zip(weights, same, strict=True) if not intact]:
             raise SetupError(
                 f"A step or hook changes {reached[0]} through a reference that the module does not hold, so "
                 "tuning passes would change it too. Reach it through self.parameters(), or move that code "
@@ -90,9 +114,7 @@ class SidePasses:
         stand_ins = self.copies()
         with self.trial():
             self.train(batch, batch_idx, stand_ins, 0)
-        found = torch.tensor(float(any(w.grad is not None for w in stand_ins.values())), device=self.device)
-        self.average([found])
-        return bool(found == 1)
+        return all(self.ranks.gather(drop_gradients(stand_ins)))
 
     def lower_loss_scale(self) -> bool:
         """The scaler starts too high, and comes down only over the first real steps."""
@@ -103,7 +125,7 @@ class SidePasses:
 
     def copies(self) -> dict[int, Tensor]:
         parameters = (p for p in self.module.parameters() if p.requires_grad)
-        return {id(p): p.detach().clone().requires_grad_() for p in parameters}
+        return {id(p): piece(p).clone().requires_grad_() for p in parameters}
 
     def train(
         self,
@@ -153,7 +175,7 @@ class SidePasses:
                     self._backward(loss)
                 return result
 
-    def note_hidden_state(self, batch: Any, batch_idx: int) -> bool:
+    def note_hidden_state(self, batch: Any, batch_idx: int, stand_ins: StandIns) -> bool:
         """Find what a step carries over to the next batch, so that validation passes can reset it."""
         layers = list(self.module.modules())
         initial = [dict(vars(layer)) for layer in layers]
@@ -170,24 +192,28 @@ class SidePasses:
                 if not name.startswith("_flat_weight") and not internals.is_a(layer, "Metric")
             ]
 
-        self.train(batch, batch_idx, self.copies(), 0, watch)
-        return bool(self._initial_hidden)
+        self.train(batch, batch_idx, stand_ins, 0, watch)
+        return any(self.ranks.gather(bool(self._initial_hidden)))
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        if self.trainer.world_size > 1:
-            joined = self.trainer.strategy.reduce(
-                torch.cat([t.reshape(-1) for t in tensors]), reduce_op="mean"
-            )
-            for tensor, part in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+        self.ranks.average(tensors)
 
     @contextmanager
     def _isolated(self, stand_ins: StandIns) -> Iterator[None]:
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         state = self.module, *self.trainer.optimizers, *schedulers
         self._wanted = None
-        with self.sandbox(state, stand_ins), torch.enable_grad(), self.harness.forward():
-            yield
+        try:
+            with (
+                self.swap(stand_ins) as weights,
+                self.sandbox(state, weights),
+                torch.enable_grad(),
+                self.harness.forward(),
+            ):
+                yield
+        finally:
+            # Its graph would keep the stand-ins alive through the real steps.
+            self._result = StepResult()
 
     def _training_step(self, batch: Any, batch_idx: int, objective: Callable[[Tensor], Tensor]) -> StepResult:
         if self.module.automatic_optimization:
@@ -198,7 +224,6 @@ class SidePasses:
             return result
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            self._result.logged[RETURNED] = loss
             self._backward(objective(loss), **kwargs)
 
         def step(closure: Callable[[], object] | None = None, **kwargs: Any) -> None:
@@ -228,7 +253,7 @@ class SidePasses:
 
     def _backward(self, loss: Tensor, **kwargs: Any) -> None:
         leaves = [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
-        with ExitStack() as hooks, torch.autocast(self.device.type, enabled=False):
+        with ExitStack() as hooks, self.swap.collecting(), torch.autocast(self.device.type, enabled=False):
             # In fp16 the gradients would underflow without the scaler's factor.
             if self._scaler is not None:
                 factor = self._scaler.scale(torch.ones((), device=loss.device)).clamp(max=self._highest_scale)

@@ -53,7 +53,7 @@ def hold_out(loader: Any, share: float) -> tuple[Any, Any]:
 
     The split does not depend on the run's seed, so every rank and every resumed run makes the same one.
     """
-    remedy = "split the data yourself, and pass the held-out part as STNCallback(val_loader=...)"
+    remedy = "split the data yourself, and give the held-out part to the callback as val_loader="
     if not is_indexed(loader):
         raise SetupError(f"holdout= needs one DataLoader over a map-style dataset for training; {remedy}")
     if loader.batch_size is None and loader.batch_sampler is not None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..knobs.panel import Panel
-from .objective import Objective, Weights
+from .hyper_weight import Reading
+from .objective import Objective, Pieces, Weights
 from .perturbation import Perturbation
 from .response import Response
 
@@ -48,21 +49,20 @@ class Estimator:
         and the list is empty. If anything is not finite, nothing changes and None is returned.
         """
         self._draws += 1
-        real = self.response.weights()
-        weights = {name: weight.detach().clone().requires_grad_() for name, weight in real.items()}
+        real = self.response.parts()
+        weights = Pieces({name: part.clone().requires_grad_() for name, part in real.items()}, real.strides)
         here = torch.tensor(positions, dtype=torch.float64)
         probe = self.perturbation.draw(self._draws, stream=1) if self._paper else None
 
         # First, because a response that has just learned from a batch overlaps with that batch's noise.
         slopes = [] if gap is None else [self._hypergradient(objective, weights, gap, probe)]
         offset, gradients = self._training_gradient(objective, real, weights, here)
-        objective.average([*slopes, *gradients.values()])
-        size = torch.stack([norm.float() for norm in torch._foreach_norm(list(gradients.values()))]).sum()
-        read = torch.cat([*slopes, size[None]]).cpu()
+        size, readings = self._join(objective, slopes, gradients)
+        read = torch.cat([*slopes, size]).cpu()
         if not read.isfinite().all():
             return None
 
-        self._learn(real, gradients, here, offset)
+        self._learn(real, gradients, readings, here, offset)
         if probe is not None and slopes:
             self.perturbation.learn(probe, read[:-1])
         return read[:-1].tolist()
@@ -71,7 +71,7 @@ class Estimator:
     def follow(self, old: Sequence[float], new: Sequence[float]) -> None:
         """Call it when the knobs move."""
         if self._method == "stn":
-            self.response.add_shift(self.response.weights(), torch.tensor(new) - torch.tensor(old))
+            self.response.add_shift(self.response.parts(), torch.tensor(new) - torch.tensor(old))
 
     def state_dict(self) -> dict[str, Any]:
         perturbation = {"scale": self.perturbation.scale, "power": self.perturbation.power}
@@ -97,7 +97,8 @@ class Estimator:
     def _slope(self, weights: Weights) -> Tensor:
         """Take the gradients out of `weights`, and carry them through the response to the knobs."""
         layers = self.response.layers
-        total = torch.zeros_like(next(iter(layers.values())).gates[0])
+        gates = next(iter(layers.values())).gates
+        total = gates.new_zeros(gates.shape[1])
         for name, weight in weights.items():
             if weight.grad is not None:
                 total += layers[name].hypergradient(weight.grad)
@@ -107,7 +108,7 @@ class Estimator:
     def _training_gradient(
         self, objective: Objective, real: Weights, weights: Weights, here: Tensor
     ) -> tuple[Tensor, Weights]:
-        """The offset, and the method's gradient there for the part of each weight that responds."""
+        """The offset, and the method's gradient there."""
         scale = self.perturbation.scale
         centre = here.clamp(scale, 1 - scale)
         offset = (centre + self.perturbation.draw(self._draws - 1)).clamp(0, 1) - centre
@@ -121,7 +122,7 @@ class Estimator:
             taken = {}
             for name, weight in weights.items():
                 gradient, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad, None
-                taken[name] = self.response.layers[name].part(gradient).contiguous()
+                taken[name] = gradient.contiguous()
             return taken
 
         linearised = self._method == "delta" and self._paper
@@ -132,17 +133,38 @@ class Estimator:
             torch._foreach_sub_(list(first.values()), list(gradients().values()))
         return offset, first
 
-    def _learn(self, real: Weights, gradients: Weights, here: Tensor, offset: Tensor) -> None:
+    def _join(
+        self, objective: Objective, slopes: list[Tensor], gradients: Weights
+    ) -> tuple[Tensor, dict[str, Reading]]:
+        """Make `slopes` and `gradients` those of the joined batch, with one message between the processes.
+
+        Returns the size of the whole gradient, and each layer's reading of it.
+        """
+        shards, layers, weights = self.response.shards, self.response.layers, self.response.weights()
+        if shards is None:
+            objective.average([*slopes, *gradients.values()])
+        norms = torch._foreach_norm(list(gradients.values()))
+        size = torch.stack([norm.float() for norm in norms]).sum(0, keepdim=True)
+        readings = {name: layers[name].read(weights[name], gradient) for name, gradient in gradients.items()}
+        if shards is not None:
+            terms = [*slopes, size, *(term for reading in readings.values() for term in reading.partial)]
+            objective.average(terms)
+            torch._foreach_mul_(terms, shards)
+        return size, readings
+
+    def _learn(
+        self, real: Weights, gradients: Weights, readings: Mapping[str, Reading], here: Tensor, offset: Tensor
+    ) -> None:
         credited = here - _ORIGIN if self._method == "stn" else torch.zeros_like(here)
         size = (self.perturbation.scale.square() + credited.square()).mean().sqrt()
         unit_offset = ((credited + offset) / size).to(next(iter(self.response.layers.values())).gates)
         for name, gradient in gradients.items():
             layer, weight = self.response.layers[name], real[name]
             if self._method != "stn":
-                layer.learn(weight, gradient, unit_offset)
+                layer.learn(readings[name], gradient, unit_offset)
                 continue
             change = torch.zeros_like(weight)
             layer.add_shift(change, -credited)
-            layer.learn(weight, gradient, unit_offset)
+            layer.learn(readings[name], gradient, unit_offset)
             layer.add_shift(change, credited)
             weight.add_(change)

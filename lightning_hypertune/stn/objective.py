@@ -1,17 +1,30 @@
 """What an estimator needs of a training run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 Weights = Mapping[str, Tensor]
+Key = TypeVar("Key")
+
+
+class Pieces(dict[Key, Tensor]):
+    """Weights of which some hold only every nth slice of axis 1, with n in `strides`.
+
+    A pass takes the other slices from the model, and gives no gradient for them.
+    """
+
+    def __init__(self, pieces: Mapping[Key, Tensor], strides: Mapping[Key, int]) -> None:
+        super().__init__(pieces)
+        self.strides = {key: stride for key, stride in strides.items() if stride > 1}
 
 
 class Objective(Protocol):
     """The losses of one round, which draws one training batch, one validation batch and one random state.
 
     Each pass runs the model on `weights` instead of its own, and adds the gradient to their `.grad`.
+    Of a sharded weight they hold this process's rows, whose gradient is already the mean over the processes.
     """
 
     def train(self, positions: Sequence[float], weights: Weights) -> None:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .hyper_weight import HyperWeight
+from .objective import Pieces
+from .shards import piece
 
 # The response may hold this many numbers, or half as many as the trainable weights if that is more.
 _BUDGET = 2**23
@@ -54,16 +56,27 @@ class Response:
                 self._add(name, stride if large else 1)
         return weights
 
+    @property
+    def shards(self) -> int | None:
+        """Among how many processes each weight is shared out, if it is."""
+        rows = next(iter(self.layers.values())).rows
+        return None if rows is None else rows.shards
+
+    def parts(self) -> Pieces[str]:
+        """Views of what responds in the weights that train now."""
+        parts = {name: self.layers[name].part(weight) for name, weight in self.weights().items()}
+        return Pieces(parts, {name: self.layers[name].stride for name in parts})
+
     def shift(self, offset: Tensor) -> dict[str, Tensor]:
-        """D(offset) for each weight, as hypergradients see it."""
-        shifts = {name: torch.zeros_like(weight) for name, weight in self.weights().items()}
+        """D(offset) for this process's rows of each weight, as hypergradients see it."""
+        shifts = {name: torch.zeros_like(piece(weight)) for name, weight in self.weights().items()}
         for name, shift in shifts.items():
-            self.layers[name].add_shift(shift, offset, averaged=True)
+            self.layers[name].add_shift(self.layers[name].part(shift), offset, averaged=True)
         return shifts
 
-    def add_shift(self, weights: Mapping[str, Tensor], offset: Tensor) -> None:
-        for name, weight in weights.items():
-            self.layers[name].add_shift(weight, offset)
+    def add_shift(self, parts: Mapping[str, Tensor], offset: Tensor) -> None:
+        for name, part in parts.items():
+            self.layers[name].add_shift(part, offset)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: layer.state_dict() for name, layer in self.layers.items()}

@@ -1,6 +1,5 @@
 """What cannot work is an error before the first step, which names the cause and the remedy."""
 
-import lightning as L
 import pytest
 import small
 import torch
@@ -104,12 +103,6 @@ def test_a_step_that_reads_the_loader_itself():
             return self.loss(next(dataloader_iter)[0])
 
     assert "dataloader_iter" in refusal(STNCallback(), Reader)
-
-
-def test_a_strategy_that_runs_on_a_copy_of_the_callback():
-    trainer = L.Trainer(strategy="ddp_spawn", devices=2, **small.QUIET)
-    with pytest.raises(SetupError, match="strategy='ddp'"):
-        STNCallback().setup(trainer, small.Net(), "fit")
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,18 @@ import pytest
 import small
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from processes import Reseed
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_hypertune import Schedule, ScheduleReplay, SetupError, STNCallback
-
-
-class Reseed(L.Callback):
-    """Lightning does not store the random state, so plain runs resume exactly only with this."""
-
-    def on_train_batch_start(self, trainer, *args):
-        torch.manual_seed(trainer.global_step)
 
 
 def fit(*callbacks, folder=None, **options):
     if folder:
         callbacks += (ModelCheckpoint(folder, "{epoch}", save_top_k=-1),)
-    data = small.loaders(shuffle=False)
-    return small.fit(*callbacks, Reseed(), data=data, enable_checkpointing=bool(folder), **options)
+    options.setdefault("data", small.loaders(shuffle=False))
+    return small.fit(*callbacks, Reseed(), enable_checkpointing=bool(folder), **options)
 
 
 @pytest.mark.parametrize("epoch", [0, 5])
@@ -36,6 +32,35 @@ def test_a_resumed_run_equals_the_unbroken_one(epoch, options, tmp_path):
     assert small.same_weights(fit(second, ckpt_path=path, seed=1), unbroken)
     assert (second.values, second.rounds) == (first.values, first.rounds)
     assert all(second.schedule.at(step) == first.schedule.at(step) for step in range(41))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(small.dataset(1))
+
+
+VALIDATION = {
+    "stream": lambda: DataLoader(Stream(), 16),
+    "own generator": lambda: DataLoader(small.dataset(1), 16, True, generator=torch.Generator()),
+}
+
+
+@pytest.mark.parametrize("kind", VALIDATION)
+def test_the_tuners_place_in_the_validation_data_is_resumed(kind, tmp_path):
+    def run(**options):
+        data = small.loaders(shuffle=False)[0], VALIDATION[kind]()
+        return fit(STNCallback(), data=data, num_sanity_val_steps=1, **options)
+
+    assert small.same_weights(run(folder=tmp_path), run(ckpt_path=tmp_path / "epoch=4.ckpt"))
+
+
+def test_a_checkpoint_from_the_warm_up_resumes(tmp_path):
+    first, second = STNCallback(every=9), STNCallback(every=9)
+    unbroken = fit(first, folder=tmp_path, max_epochs=15)
+    path = tmp_path / "epoch=0.ckpt"
+    assert torch.load(path)["callbacks"]["STNCallback"]["loop"]["rounds"] == 0
+    assert small.same_weights(fit(second, ckpt_path=path, max_epochs=15), unbroken)
+    assert second.values == first.values
 
 
 def test_a_stored_checkpoint_of_format_1_resumes():
@@ -64,12 +89,17 @@ def test_the_best_checkpoint_is_tested_and_the_tuner_keeps_its_result(tmp_path):
     tuner = STNCallback()
     trainer = small.fit(tuner, ModelCheckpoint(tmp_path, monitor="val_loss"), enable_checkpointing=True)
     values, best = tuner.values, trainer.checkpoint_callback
+    model, loader = trainer.lightning_module, DataLoader(small.dataset(1), batch_size=16)
+    model.test_step, model.predict_step = model.validation_step, lambda batch: model.net(batch[0])
     for user, path in (
         (trainer, "best"),
         (L.Trainer(callbacks=[STNCallback()], **small.QUIET), best.best_model_path),
     ):
-        (scores,) = user.validate(small.Net(), small.loaders()[1], ckpt_path=path, verbose=False)
-        assert scores["val_loss"] == best.best_model_score
+        for stage in (user.validate, user.test):
+            (scores,) = stage(model, loader, ckpt_path=path, verbose=False)
+            assert scores["val_loss"] == best.best_model_score
+        logits = torch.cat(user.predict(model, loader, ckpt_path=path))
+        torch.testing.assert_close(cross_entropy(logits, loader.dataset.tensors[1]), best.best_model_score)
     assert tuner.values == values
 
 

@@ -29,9 +29,9 @@ def test_the_hypergradient_is_the_slope_of_the_shift(shape, axis, stride):
     slopes = []
     for offset in torch.eye(3):
         shifted = weight.clone()
-        layer.add_shift(shifted, offset)
+        layer.add_shift(layer.part(shifted), offset)
         slopes.append(((shifted - weight) * gradient).sum())
-    torch.testing.assert_close(layer.hypergradient(gradient), torch.stack(slopes))
+    torch.testing.assert_close(layer.hypergradient(layer.part(gradient)), torch.stack(slopes))
 
 
 @quick

@@ -1,0 +1,3 @@
+# @package trainer
+strategy: ddp_spawn
+devices: 2
