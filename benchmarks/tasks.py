@@ -76,13 +76,7 @@ TASKS = {
     "large": Task(MLP, partial(fashion, train_size=None), 8),
     "large_cnn": Task(CNN, partial(fashion, train_size=None), 8),
     "lstm": Task(LanguageModel, treebank, 28, {"add": LSTM_KNOBS, **PAPER_KNOBS_ONLY}),
-    "lstm_output": Task(
-        LanguageModel,
-        partial(treebank, train_words=160_000, val_words=20_000),
-        11,
-        {"knobs": "dropout/output_dropout"},
-    ),
-    "lstm_output_small": Task(LanguageModel, treebank, 28, {"knobs": "dropout/output_dropout"}),
+    "lstm_output": Task(LanguageModel, treebank, 28, {"knobs": "dropout/output_dropout"}),
     "tabular": Task(
         partial(Regressor, 11), lambda root: TabularData(root / "uci", file="wine-quality-red.txt"), 120
     ),
@@ -94,7 +88,7 @@ TASKS = {
         {"augment": CIFAR_KNOBS, "start": {"augment/cutout_holes": 1}, **PAPER_KNOBS_ONLY},
     ),
     "transformer": Task(PatchTransformer, fashion, 50),
-    "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2", train_size=800), 3, trials=12),
+    "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2"), 3, trials=12),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("none", "rotation", "noise")},
 }

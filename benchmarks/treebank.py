@@ -1,6 +1,6 @@
 """Whether schedules of an LSTM's output dropout meet from five starts, and how they score against a grid.
 
-In the task `lstm` all five dropouts start at the rate, or are fixed at it. The others have only the one.
+In the task `lstm` all five dropouts start at the rate, or are fixed at it. `lstm_output` has one knob.
 """
 
 import math
@@ -23,10 +23,14 @@ DROPOUTS = [
 
 
 def job(task: str, seed: int, rate: float, tuned: bool) -> Job:
-    if task.startswith("lstm_output"):
+    if task == "lstm_output":
         return Job(task, seed, {"output_dropout": rate}, {} if tuned else None)
     rates = dict.fromkeys(DROPOUTS, rate)
-    return Job(task, seed, tuner={"start": rates}) if tuned else Job(task, seed, replay=schedule_of(rates))
+    return (
+        Job(task, seed, tuner={"start": rates})
+        if tuned
+        else Job(task, seed, replay=schedule_of(rates), kept=True)
+    )
 
 
 def report(options: Namespace, task: str, seed: int) -> None:
@@ -34,7 +38,7 @@ def report(options: Namespace, task: str, seed: int) -> None:
     results = run_all(options, {contender: job(task, seed, *contender) for contender in contenders})
     perplexity = {key: math.exp(result["test_loss"]) for key, result in results.items()}
     best = min(perplexity[rate, False] for rate in GRID)
-    knob = "dropout/output_dropout" if task.startswith("lstm_output") else DROPOUTS[0]
+    knob = "dropout/output_dropout" if task == "lstm_output" else DROPOUTS[0]
     tails = {}
     for rate in RATES:
         schedule = Schedule.from_state_dict(results[rate, True]["schedule"])
@@ -60,7 +64,7 @@ def report(options: Namespace, task: str, seed: int) -> None:
 
 
 def main() -> None:
-    options = parser(__doc__, ["lstm", "lstm_output"], seeds=1).parse_args()
+    options = parser(__doc__, ["lstm"], seeds=1).parse_args()
     for task in options.tasks:
         for seed in range(options.seeds):
             report(options, task, seed)

@@ -4,6 +4,7 @@ from .callbacks.implicit import ImplicitCallback
 from .callbacks.replay import ScheduleReplay
 from .callbacks.stn import STNCallback
 from .errors import SetupError
+from .fsdp import FSDP2Strategy
 from .knobs.augment import Augment
 from .knobs.knob import Knob
 from .knobs.tensor_knob import TensorKnob
@@ -11,6 +12,7 @@ from .report.schedule import Schedule
 
 __all__ = [
     "Augment",
+    "FSDP2Strategy",
     "ImplicitCallback",
     "Knob",
     "STNCallback",

@@ -1,7 +1,6 @@
 """A round's training pass with its graph kept, for second derivatives."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -17,6 +16,8 @@ from . import internals
 from .round import Forgiving, Round
 
 T = TypeVar("T")
+Product = Callable[[Tensor], Tensor]
+MixedProduct = Callable[[Tensor], Sequence[Tensor | None]]
 
 
 def with_graph(
@@ -24,7 +25,7 @@ def with_graph(
     positions: Sequence[float],
     weights: Weights,
     knobs: Sequence[TensorKnob],
-    use: Callable[[Callable[[Tensor], Tensor], Callable[[Tensor], Sequence[Tensor | None]]], T],
+    use: Callable[[Product, MixedProduct], T],
 ) -> T:
     """Call `use` with this process's v -> H v and v -> the mixed derivative for each of `knobs`.
 
@@ -82,44 +83,31 @@ class Curved(Forgiving):
     def __init__(self, round: Round, knobs: Sequence[TensorKnob]) -> None:
         super().__init__(round)
         self._round, self._knobs = round, knobs
-        self._spoilt = False
 
     def with_curvature(
         self, positions: Sequence[float], weights: Weights, use: Callable[[Curvature], T]
     ) -> T:
-        sizes = sum(w.numel() for w in weights.values()), sum(knob.tensor.numel() for knob in self._knobs)
+        results: list[T] = []
+        sizes = [knob.tensor.numel() for knob in self._knobs]
+
+        def averaged(vector: Tensor) -> Tensor:
+            if len(vector):
+                self.average([vector])
+            return vector
 
         def joined(parts: Sequence[Tensor | None], like: Tensor) -> Tensor:
-            pairs = zip(parts, self._knobs, strict=True)
+            pairs = zip(parts, sizes, strict=True)
             flat = [
-                like.new_zeros(k.tensor.numel()) if p is None else p.reshape(-1).to(like) for p, k in pairs
+                like.new_zeros(size) if part is None else part.reshape(-1).to(like) for part, size in pairs
             ]
             return torch.cat([like.new_zeros(0), *flat])
 
-        def curvature(hessian: Callable[[Tensor], Tensor], mixed: Callable[[Tensor], Tensor]) -> Curvature:
-            return Curvature(self._averaged(hessian, sizes[0]), self._averaged(mixed, sizes[1]))
+        def on_all_ranks(hessian: Product, mixed: MixedProduct) -> T:
+            return use(Curvature(lambda v: averaged(hessian(v)), lambda v: averaged(joined(mixed(v), v))))
 
-        try:
-            return with_graph(
-                self._round,
-                positions,
-                weights,
-                self._knobs,
-                lambda hessian, mixed: use(curvature(hessian, lambda v: joined(mixed(v), v))),
-            )
-        except Exception as error:
-            warnings.warn(f"A tuning round was skipped, since a pass raised {error!r}", stacklevel=1)
-            return use(curvature(lambda v: v * math.nan, lambda v: v.new_full(sizes[1:], math.nan)))
+        def side_pass(weights: Weights) -> None:
+            results.append(with_graph(self._round, positions, weights, self._knobs, on_all_ranks))
 
-    def _averaged(self, product: Callable[[Tensor], Tensor], size: int) -> Callable[[Tensor], Tensor]:
-        """After the first NaN no process sends any more, so one that fails leaves no other waiting."""
-
-        def averaged(vector: Tensor) -> Tensor:
-            if self._spoilt or not size:
-                return vector.new_full((size,), math.nan)
-            result = product(vector)
-            self.average([result])
-            self._spoilt = not result.isfinite().all()
-            return result
-
-        return averaged
+        self._guard(side_pass)(weights)
+        failed = Curvature(lambda v: v * math.nan, lambda v: v.new_full((sum(sizes),), math.nan))
+        return results[0] if results else use(failed)

@@ -1,11 +1,12 @@
 """The tuning loop: side passes, then a hypergradient, then a step of the knobs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import Any, Protocol
 
 from ..errors import refuse
 from ..implicit.estimator import CurvedObjective
+from ..knobs.memorising import Memorising
 from ..knobs.panel import Panel
 from ..knobs.scale import Scale
 from ..knobs.stepper import Stepper
@@ -53,6 +54,7 @@ class TuningLoop:
         self.estimator = estimator
         self.diagnostics: dict[str, float] = {}
         self._stepper = Stepper(panel, steadied=not options.paper)
+        self._memorising = Memorising()
         self.rounds = 0
         self.skipped_rounds = 0
         self._next_round = trainer.global_step + pacing.warm_up()
@@ -95,10 +97,17 @@ class TuningLoop:
         lr = self._knob_lr(step)
         for tensor_knob in self._options.tensors:
             tensor_knob.step(lr)
-        positions = self._stepper.step(self._panel.positions, hypergradient, lr)
+        positions = self._stepper.step(self._panel.positions, hypergradient, lr, self._memorised(objective))
         self.estimator.follow(self._panel.positions, positions)
         self._panel.move(positions)
         return True
+
+    def _memorised(self, round: Round) -> float:
+        losses = round.losses
+        round.average([losses])
+        self._memorising.observe(*losses.tolist())
+        # In the first epoch the training batch is as new to the model as the validation batch.
+        return self._memorising.level if self._trainer.current_epoch else 0.0
 
     def _knob_lr(self, step: int) -> float:
         lr = self._options.lr
@@ -119,6 +128,7 @@ class TuningLoop:
             "positions": list(panel.positions),
             "tensors": {knob.name: knob.tensor.to("cpu", copy=True) for knob in self._options.tensors},
             "estimator": self.estimator.state_dict(),
+            "memorising": asdict(self._memorising),
             "stepper": self._stepper.state_dict(),
             **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
         }
@@ -160,6 +170,7 @@ class TuningLoop:
             tensor_knob.tensor.copy_(tensors[tensor_knob.name])
         self.estimator.load_state_dict(state["estimator"])
         self._stepper.load_state_dict(state["stepper"])
+        self._memorising = Memorising(**state.get("memorising", {}))
         for name in _COUNTERS:
             setattr(self, name, state[name.lstrip("_")])
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 
-from .internals import is_a
+from .internals import is_a, planned_steps
 
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
 _GAP_WEIGHT = 1.3
 _TRAVEL = 0.73
-_HIGHEST_LR = 0.11
+_HIGHEST_LR = 0.15
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Pacing:
 
     @classmethod
     def of(cls, trainer: Trainer, every: int | None = None) -> "Pacing":
-        steps = trainer.estimated_stepping_batches
+        steps = planned_steps(trainer)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         stoppers = any(is_a(callback, "EarlyStopping") or is_a(callback, "Timer") for callback in callbacks)
         # 1000 epochs is what Lightning sets when the user gives no limit.
@@ -54,16 +54,16 @@ class Pacing:
     def knob_lr(self, step: int) -> float:
         """Noise then moves a knob about equally far in a run of any number of rounds, and little late."""
         rounds = self.horizon(step) / self.every(step)
-        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.85 * self.progress(step))
+        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.9 * self.progress(step))
 
     def warm_up(self) -> int:
         return max(1, min(20, self.horizon(0) // 10))
 
     def every(self, step: int) -> int:
-        """15 steps, but fewer to fit 20 rounds into a short run, and more in one that has room for 80."""
+        """25 steps, but fewer to fit 16 rounds into a short run, and more in one that has room for 60."""
         if self.fixed_every is not None:
             return self.fixed_every
         steps = self.horizon(step)
         # A run of unknown length may be short too.
-        fitting = steps // 20 if self.planned is not None else step // 10
-        return max(1, min(fitting, max(15, round(min(steps / 80, math.sqrt(steps) / 1.8)))))
+        fitting = steps // 16 if self.planned is not None else step // 10
+        return max(1, min(fitting, max(25, round(min(steps / 60, math.sqrt(steps) / 1.8)))))

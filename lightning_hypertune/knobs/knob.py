@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from ..errors import refuse
 from .scale import Scale
 
+_MODERATE_SHARE = {"dropout": 0.3, "augment": 0.3, "label_smoothing": 0.1}
+
 
 class Knob:
     """Make an attribute, a dictionary entry or a setter function tunable.
@@ -63,8 +65,10 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        # Above this value, noise can stop a model from learning at all.
-        self.moderate = 0.3 * range[1] if self.family in ("dropout", "augment") else math.inf
+        # Above this value, noise can stop a model from learning at all, and smoothing costs likelihood.
+        self.moderate = (
+            _MODERATE_SHARE[self.family] * range[1] if self.family in _MODERATE_SHARE else math.inf
+        )
 
     @property
     def kind(self) -> str:

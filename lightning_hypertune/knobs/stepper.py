@@ -13,6 +13,10 @@ _POWER_MIX = 0.1
 # How far the largest hypergradient, and not a knob's own, sets the size of its step.
 _COMMON_POWER = 0.75
 _PULL_BACK = 2.0
+_LIFT = 12.0
+# Below the 1 of a hypergradient that is free of noise, so a dropout that plainly hurts still falls.
+_HIGHEST_LIFT = 0.85
+_LIFTED_RATE = 0.45
 
 
 class Stepper:
@@ -22,6 +26,8 @@ class Stepper:
     hypergradient. A knob with little effect has a hypergradient that is mostly noise, so it takes smaller
     steps, and is pulled back when it rises above its start. A model that too much dropout or augmentation
     keeps from learning gives no hypergradient at all, so those are always pulled back to moderate values.
+    In a model that memorises, a little more dropout mostly makes it more confident, so the hypergradient
+    would hold the rates at 0. They are lifted, the more the lower they are.
     """
 
     def __init__(self, panel: Panel, *, steadied: bool) -> None:
@@ -35,7 +41,9 @@ class Stepper:
         self._power = np.zeros(len(families))
         self._count = 0
 
-    def step(self, positions: Sequence[float], hypergradient: Sequence[float], lr: float) -> list[float]:
+    def step(
+        self, positions: Sequence[float], hypergradient: Sequence[float], lr: float, memorising: float = 0.0
+    ) -> list[float]:
         here, slope = np.array(positions), self._mixing @ np.array(hypergradient)
         if not slope.any():
             return list(positions)
@@ -48,6 +56,10 @@ class Stepper:
             pull = _PULL_BACK * (
                 weakness * np.maximum(here - self._start, 0) + np.maximum(here - moderate, 0)
             )
+            room = [
+                max(0.0, 1 - knob.get() / _LIFTED_RATE) * (knob.family == "dropout") for knob in self._leads
+            ]
+            pull -= np.minimum(_LIFT * memorising * np.array(room), _HIGHEST_LIFT)
             power = power + _COMMON_POWER * (power.max() - power)
         return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, 1).tolist()
 

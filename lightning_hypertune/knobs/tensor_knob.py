@@ -44,8 +44,10 @@ class TensorKnob:
         if not isinstance(range, tuple | list) or len(range) != 2:
             refuse(title, [f"range={range!r} must be a pair (low, high)"])
         self.scale = Scale(range[0], range[1], scale == "log")
-        unknown = [] if scale in ("linear", "log") else [f"scale={scale!r} must be 'linear' or 'log'"]
-        refuse(title, [*unknown, *(self.scale.problems() or self._tensor_problems())])
+        unknown: list[str] = (
+            [] if scale in ("linear", "log") else [f"scale={scale!r} must be 'linear' or 'log'"]
+        )
+        refuse(title, unknown + (self.scale.problems() or self._tensor_problems()))
 
     @property
     def tensor(self) -> Tensor:
