@@ -23,7 +23,7 @@ _BATCHES_IN_A_TURN = 50
 _LONGEST_WAIT = 600
 
 
-class _Turns(L.Callback):
+class Turns(L.Callback):
     """Adds up the seconds in which this process had the machine."""
 
     def __init__(self, mine: Any, following: Any) -> None:
@@ -50,12 +50,12 @@ def _time(options: Namespace, jobs: list[Job], mine: Any, following: Any) -> lis
     torch.set_num_threads(1)
     # One step loads the data and whatever torch imports late, and one idle turn waits for the others' steps.
     train(jobs[0].task, options.data, options.accelerator, 0, [StopAtOnce()])
-    idle = _Turns(mine, following)
+    idle = Turns(mine, following)
     idle.take()
     idle.give()
     seconds = []
     for job in jobs:
-        turns = _Turns(mine, following)
+        turns = Turns(mine, following)
         turns.take()
         train(job.task, options.data, options.accelerator, job.seed, [*job.callbacks(), turns], **job.model)
         turns.give()

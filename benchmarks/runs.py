@@ -7,7 +7,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,15 @@ def _data(task: str, root: Path) -> Any:
 
 
 def train(
-    task: str, root: Path, accelerator: str, seed: int, callbacks: Sequence[L.Callback], **model_options: Any
+    task: str,
+    root: Path,
+    accelerator: str,
+    seed: int,
+    callbacks: Sequence[L.Callback],
+    ranks: Mapping[str, Any] | None = None,
+    **model_options: Any,
 ) -> tuple[L.Trainer, float]:
-    """The Trainer after its fit, and the seconds that the fit took."""
+    """The Trainer after its fit, and the seconds that the fit took. `ranks` has a `strategy` and `devices`."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     data = _data(task, root)
@@ -54,7 +60,7 @@ def train(
     model = TASKS[task].model(**model_options)
     trainer = L.Trainer(
         accelerator=accelerator,
-        devices=1,
+        **(ranks or {"devices": 1}),
         max_epochs=TASKS[task].epochs,
         callbacks=list(callbacks),
         logger=False,
