@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -66,8 +67,9 @@ def gradients(
     found: Sequence[Tensor | None] = [None] * len(inputs)
     if pairs:
         outputs, cotangents = zip(*pairs, strict=True)
-        found = torch.autograd.grad(
-            outputs, inputs, cotangents, retain_graph=True, create_graph=create_graph, allow_unused=True
+        # What `torch.autograd.grad` ends in. Its own checks slow each product of a small problem.
+        found = _engine_run_backward(
+            outputs, cotangents, True, create_graph, tuple(inputs), True, accumulate_grad=False
         )
     return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found, strict=True)]
 

@@ -16,7 +16,8 @@ def refuse_captured(tensor: Tensor) -> NoReturn:
     raise ValueError(
         f"The condition uses a tensor that needs a gradient but is not one of its arguments (it is, or comes "
         f"from, one of shape {tuple(tensor.shape)}). Pass it in as a parameter, or detach it. For a module, "
-        "pass dict(module.named_parameters()) and use torch.func.functional_call."
+        "pass dict(module.named_parameters()) and use torch.func.functional_call. For a gradient "
+        "inside the condition, use `stationary`, or differentiate by x itself and not by a detached copy."
     )
 
 

@@ -106,7 +106,7 @@ class Linearisation:
         that does not depend on the units of F.
         """
         x, value = self.inputs[0].detach(), self.value.detach()
-        size = norm(value.double() if value.is_cpu else value)
+        size = norm(value.cpu().double())  # In float32, the squares of small units would round to 0.
         probe = value / size if size else torch.linspace(1, 2, len(x), dtype=x.dtype, device=x.device)
         image = self.product(probe, transposed=True)
         slope, tolerance = norm(image), self.settings.tolerance
@@ -115,8 +115,9 @@ class Linearisation:
             self.settings.fail(
                 f"The solver's result does not meet its condition: the residual is {size:.3g}, which puts it "
                 f"{distance:.3g} or more from a solution, and its own norm is {norm(x):.3g}. Solve more "
-                "accurately, and check that the solver and the condition describe the same problem. To "
-                f"accept a rougher point, raise `tolerance` from {tolerance:g}."
+                "accurately, and check that the solver and the condition describe the same problem (a "
+                "mapping T(x) = x needs custom_fixed_point). To accept a rougher point, raise `tolerance` "
+                f"from {tolerance:g}."
             )
         return -1.0 if self.settings.either_sign and dot(probe, image) < 0 else 1.0
 

@@ -26,10 +26,10 @@ def cg_cycle(
     squared = dot(residual, residual)
     eps = torch.finfo(residual.dtype).eps
     steepest, previous = 0.0, None
-    room = 2**21 // len(residual)
-    history = residual.new_empty(min(budget, room) if min(budget, room) > _SHORT_RUN else 0, len(residual))
+    kept = min(budget, 2**21 // len(residual))
+    history = residual.new_empty(kept, len(residual)) if kept > _SHORT_RUN else None
     for step in range(1, budget + 1):
-        if step <= len(history):
+        if history is not None and step <= kept:
             torch.div(residual, math.sqrt(squared), out=history[step - 1])
         image = product(direction)
         curvature = dot(direction, image)
@@ -46,7 +46,7 @@ def cg_cycle(
         length = squared / curvature
         change.add_(direction, alpha=length)
         residual.sub_(image, alpha=length)
-        if len(history):
+        if history is not None:
             known = history[:step]
             residual.addmv_(known.T, known @ residual, alpha=-1)
         squared, last_squared = dot(residual, residual), squared

@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .autodiff import nodes
 from .captured import Watch, explaining_escapes
 from .derivatives import attach
 from .equation import Equation, Settings
@@ -62,8 +65,11 @@ def custom_fixed_point(
 
 
 def _decorate(
-    condition: Condition, settings: Settings, fixed_point: bool, has_aux: bool, solver: Solver
+    condition: Condition, settings: Settings, fixed_point: bool, has_aux: bool, solver: Solver, *stray: Any
 ) -> Solver:
+    if stray or not callable(solver):
+        raise TypeError("Give the decorator a condition, as in @custom_root(condition) above the solver.")
+
     @functools.wraps(solver)
     def differentiable(init: Tree, *theta: Tree, **options: Any) -> Any:
         if options and tensors_in(options):
@@ -96,11 +102,16 @@ def _decorate(
 def _residual(
     condition: Condition, fixed_point: bool, layout: Layout, theta: Template, x: Tensor, *parameters: Tensor
 ) -> Tensor:
-    value = layout.flatten(condition(layout.unflatten(x), *theta.fill(parameters)), "The condition's result")
-    if not value.requires_grad and any(tensor.requires_grad for tensor in parameters):
+    with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
+        result = condition(layout.unflatten(x), *theta.fill(parameters))
+    value = layout.flatten(result, "The condition's result")
+    wanted = {get_gradient_edge(tensor).node for tensor in parameters if tensor.requires_grad}
+    if wanted and wanted.isdisjoint(nodes([value.view_as(value)])):
         raise ValueError(
-            "Autograd cannot see how the condition depends on its arguments. Unlike the solver, it must be "
-            "written in torch, without detach() or no_grad(), and with create_graph=True in autograd.grad."
+            "Autograd sees no path to the condition from any parameter that needs a gradient. Unlike the "
+            "solver, a condition must be written in torch: without item(), numpy() or detach(), and with "
+            "create_graph=True in autograd.grad. Does it capture a parameter? Pass it in, and use that "
+            "argument. Does only the solver use one? Detach it."
         )
     return x - value if fixed_point else value
 
@@ -128,7 +139,7 @@ class _Run:
             result = result[0]
         solution = result if isinstance(result, Tensor) else as_tensors(result, parameters + guesses)
         self.layout = Layout(solution)
-        return [self.layout.flatten(solution, "The solution").clone(), *extras]
+        return [self.layout.flatten(solution, "The solution"), *extras]
 
     def extras(self, tensors: Sequence[Tensor]) -> Tree:
         template, *others = self.extra_templates

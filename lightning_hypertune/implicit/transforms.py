@@ -25,7 +25,7 @@ def under_func() -> bool:
 
 def transformed() -> bool:
     """Whether a tensor may carry more than `requires_grad` shows: a batch, a tangent or a level."""
-    return under_func() or forward_ad._current_level >= 0
+    return under_func() or (forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled())
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:
@@ -39,7 +39,8 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
 def may_be_differentiated(tensor: Tensor) -> bool:
     """Whether this has a tangent, or belongs to a differentiating transform that is still running."""
     if _functorch.is_functorch_wrapped_tensor(tensor):
-        return _functorch.is_gradtrackingtensor(tensor) and not _functorch.is_dead_tensor_wrapper(tensor)
+        finished = _functorch.is_dead_tensor_wrapper(tensor)  # type: ignore[attr-defined]
+        return _functorch.is_gradtrackingtensor(tensor) and not finished
     return not under_func() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
@@ -96,8 +97,8 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(function: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = function(*(tensor.detach() for tensor in tensors))
-        # Forward mode refuses outputs that are views, and autograd often returns views.
-        return tuple(output.detach().clone() if transformed() else output.detach() for output in outputs)
+        # Copies: forward mode refuses views, and a solver may reuse the memory that it returns.
+        return tuple(output.detach().clone() for output in outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -140,6 +140,12 @@ def test_cg_stops_at_negative_curvature():
     assert not result.converged and result.solution.isfinite().all()
 
 
+def test_cg_in_float32_finds_each_large_eigenvalue_once():
+    matrix = with_spectrum(torch.cat([torch.logspace(0.5, 3, 20), torch.ones(80)])).float()
+    result = conjugate_gradient(matrix.mv, normal(100).float(), rtol=1e-3)
+    assert result.converged and result.steps <= 23  # There are 21 distinct ones.
+
+
 def test_gmres_restarts():
     matrix, rhs = definite(30) + 0.05 * normal(30, 30), normal(30)
     assert_solves(gmres(matrix.mv, rhs, restart=4), matrix, rhs)

@@ -239,6 +239,21 @@ def test_checkpointing_and_a_second_backward_pass():
         close(torch.autograd.grad(total, theta, retain_graph=True), expected)
 
 
+def test_attention_in_an_objective():
+    def objective(x, theta):
+        mixed = torch.nn.functional.scaled_dot_product_attention(x.view(1, 1, 1, 3), *[BATCH[None, None]] * 2)
+        return (x - theta).square().sum() + 0.1 * mixed.sum()
+
+    @custom_root(stationary(objective))
+    def descend(x, theta):
+        for _ in range(20):
+            x = x - 0.5 * stationary(objective)(x, theta)
+        return x
+
+    assert gradcheck(partial(descend, ZERO), THETA.clone().requires_grad_(), fast_mode=True)
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_extras():
     solver = custom_fixed_point(layer, has_aux=True)(
         lambda _, t: (unrolled(t), {"steps": 30, "twice": 2 * t})
@@ -351,6 +366,7 @@ def test_a_function_that_is_differentiable_only_once_is_never_a_silent_zero():
         (lambda t: custom_root(cube, linear_solver="cg"), "must be a function"),
         (lambda t: custom_root(cube, tolerance=0), "tolerance must"),
         (lambda t: custom_root(cube, on_failure="ignore"), "'raise' or 'warn'"),
+        (lambda t: custom_root(iterate)(ZERO, t), "Give the decorator a condition"),
         (lambda t: bisect(None, theta=t), "by position"),
         (lambda t: bisect(None, t * 1j), "view_as_real"),
         (lambda t: custom_root(cube)(lambda _, t: None)(None, t), "floating-point tensors"),
@@ -358,6 +374,7 @@ def test_a_function_that_is_differentiable_only_once_is_never_a_silent_zero():
         (lambda t: custom_root(cube, has_aux=True)(lambda _, t: t)(None, t), "must return a pair"),
         (lambda t: custom_root(lambda x, t: x.sum())(lambda _, t: ZERO)(None, t), "shaped like"),
         (lambda t: custom_root(lambda x, t: x[0])(lambda _, t: (t, t))(None, t), "structure"),
+        (lambda t: custom_root(lambda x, t: x - t.item())(lambda _, t: t)(None, t), "written in torch"),
         (lambda t: custom_fixed_point(lambda x, t: t.detach())(lambda _, t: t)(None, t), "written in torch"),
         (
             lambda t: custom_root(cube, linear_solver=lambda _, b: b)(lambda _, t: t)(None, t).backward(),
