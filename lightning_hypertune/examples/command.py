@@ -89,6 +89,10 @@ def image_splits(folder: Path | None, train_size: int, val_size: int, test_size:
     return [Labelled(rows.tensors[0].flatten(1), rows.tensors[1]) for rows in source.splits]
 
 
+def accuracy(scores: Tensor, labels: Tensor) -> float:
+    return (scores.argmax(1) == labels).double().mean().item()
+
+
 def panels(*titles: str) -> tuple[Figure, list[Axes]]:
     """A row of plots, one for each title. The figure is unknown to pyplot, so it needs no display."""
     figure = Figure(figsize=(5 * len(titles), 4), dpi=120, layout="constrained")
@@ -107,5 +111,5 @@ def show_images(axes: Axes, rows: Tensor, *, across: int = 5) -> None:
     images = (rows / rows.amax(1, keepdim=True).clamp_min(1e-12)).view(-1, side, side)
     tiles = torch.nn.functional.pad(images, (0, 1, 0, 1, 0, -len(images) % across), value=torch.nan)
     sheet = tiles.view(-1, across, side + 1, side + 1).transpose(1, 2).reshape(-1, across * (side + 1))
-    axes.imshow(sheet, cmap="gray")
+    axes.imshow(sheet.numpy(), cmap="gray")
     axes.set_axis_off()
