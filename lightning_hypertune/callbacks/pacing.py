@@ -11,7 +11,7 @@ from .internals import is_a, planned_steps
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
 _GAP_WEIGHT = 1.3
-_TRAVEL = 0.73
+_TRAVEL = 0.85
 _HIGHEST_LR = 0.15
 
 
@@ -54,7 +54,7 @@ class Pacing:
     def knob_lr(self, step: int) -> float:
         """Noise then moves a knob about equally far in a run of any number of rounds, and little late."""
         rounds = self.horizon(step) / self.every(step)
-        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (1 - 0.9 * self.progress(step))
+        return min(_HIGHEST_LR, _TRAVEL / math.sqrt(rounds)) * (0.08 + 0.92 * (1 - self.progress(step)) ** 2)
 
     def warm_up(self) -> int:
         return max(1, min(20, self.horizon(0) // 10))
