@@ -3,15 +3,19 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from lightning_hypertune import implicit
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "implicit.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "implicit.md").read_text(encoding="utf-8")
 
 
-def test_the_code_runs():
-    blocks = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+@pytest.mark.parametrize("page", ["implicit.md", "implicit_callback.md"])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
     torch.manual_seed(0)
     exec("\n".join(blocks), {})
