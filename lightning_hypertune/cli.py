@@ -64,8 +64,9 @@ def _job(config: DictConfig) -> None:
         # Hydra prints this type without a traceback.
         raise CompactHydraException(str(error)) from error
     # Under torchrun each rank names a folder by its own clock. Those of the other ranks stay empty.
-    with suppress(OSError):
-        folder.rmdir()
+    if folder != Path.cwd():
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -52,6 +52,13 @@ class FSDP2Strategy(ModelParallelStrategy):
             mesh = self.device_mesh["data_parallel"]
             vars(module)["configure_model"] = partial(_shard, module, mesh, self._least_block)
 
+    def on_exception(self, exception: BaseException) -> None:
+        if "mixed torch.Tensor and DTensor" in str(exception):
+            exception.add_note(
+                "A step uses a sharded weight outside the forward() of the layer that holds it. Call that "
+                "layer, or choose what to shard in the module's configure_model(), or use strategy='ddp'."
+            )
+
 
 def _shard(module: LightningModule, mesh: DeviceMesh, least_block: int) -> None:
     """Lightning calls this before every fit, validation and test."""

@@ -171,6 +171,7 @@ def test_two_ranks_write_one_folder(tmp_path):
     (folder,) = tmp_path.glob("outputs/digits/*")
     assert result(folder)["values"]
     assert torch.load(folder / "checkpoints/last.ckpt")["global_step"] == 16
+    assert [path.name for path in folder.glob("*.log")] == ["hypertune.log"]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,9 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("trainer.precision=7", "Precision"),
         ("+trainer.epochs=3", "max_epochs"),
         ("trainer.max_epochs=${absent}", "absent"),
-        ("--multirun seed=0,1 strategy=ddp", "strategy=single"),
+        ("--multirun seed=0,1 strategy=ddp trainer.accelerator=cpu", "strategy=ddp_spawn"),
+        ("--multirun seed=0,1 strategy=fsdp trainer.accelerator=cpu", "strategy=single"),
+        ("strategy=fsdp trainer.strategy.least_block=0", "least_block=0"),
     ],
 )
 def test_a_mistake_gets_a_short_message(hypertune, capsys, arguments, message):

@@ -50,6 +50,10 @@ def _items_of(sampler: Any, seed: int, ranks: int) -> list[Any]:
         return list(sampler)
 
 
+def _differ(ranks: Ranks, items: list[Any]) -> bool:
+    return len(set(ranks.gather(zlib.crc32(repr(items).encode())))) > 1
+
+
 class _Shuffle:
     """Endless shuffled passes over `items`. The nth draw depends on the seed alone, so runs can resume."""
 
@@ -114,10 +118,8 @@ class Batches:
         items = _items_of(sampler, seed, shares)
         if not items:
             raise UnusableLoader("is empty; give it some data")
-        fingerprints = (
-            {0} if ranks is None or shares == 1 else set(ranks.gather(zlib.crc32(repr(items).encode())))
-        )
-        shared_out = len(fingerprints) > 1
+        # A sampler that gives each rank other items has shared them out already.
+        shared_out = ranks is not None and shares > 1 and _differ(ranks, items)
         if size:
             self.examples = len(items) * (shares if shared_out else 1)
         if not shared_out and len(items) >= shares:

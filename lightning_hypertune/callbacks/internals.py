@@ -38,10 +38,8 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
 
 
 def defines(module: LightningModule, hook: str) -> bool:
-    method = inspect.unwrap(getattr(module, hook))
-    return not getattr(method, "__module__", "").startswith(
-        ("lightning.pytorch.core.", "pytorch_lightning.core.")
-    )
+    source = getattr(inspect.unwrap(getattr(module, hook)), "__module__", "")
+    return not source.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
 
 
 def parameters_of(module: LightningModule, hook: str) -> list[str]:
@@ -63,11 +61,8 @@ def planned_steps(trainer: Trainer) -> float:
     Lightning's estimate takes every epoch to be as long as the present one, which is wrong for a run that
     was resumed on another number of ranks.
     """
-    steps, batches, epochs = (
-        trainer.estimated_stepping_batches,
-        trainer.num_training_batches,
-        trainer.max_epochs,
-    )
+    steps = trainer.estimated_stepping_batches
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs
     if not 0 < batches < math.inf or epochs is None or epochs < 0:
         return steps
     progress = trainer.fit_loop.epoch_loop.batch_progress

@@ -1,5 +1,7 @@
 """Makes whole weights for a pass out of stand-ins that are only pieces of them."""
 
+import ctypes
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,6 +19,9 @@ StandIns = Mapping[int, Tensor]
 
 # With more trainable numbers than this, a copy of them all would show in the run's peak memory.
 LARGE = 2**25
+# glibc does not reuse a freed gradient's block for the next of the same size, so its heap would grow by
+# all of them. This call hands free blocks back to the system.
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Swap:
@@ -69,6 +74,8 @@ class Swap:
                 gradient = piece(gradient.to_dense() if gradient.is_sparse else gradient, stride).contiguous()
                 stand_in.grad = gradient if stand_in.grad is None else stand_in.grad.add_(gradient)
                 whole.grad = None
+                if exposed and whole.is_cpu and _TRIM is not None:
+                    _TRIM(0)
 
         sharded = isinstance(weight, DTensor)
         with ExitStack() as undo:
@@ -90,9 +97,8 @@ class Swap:
         seen = [wholes[id(weight)] for weight in named.values()]
         before = checksums(seen)
         yield
-        for (name, weight), same in zip(
-            named.items(), torch.eq(checksums(seen), before).tolist(), strict=True
-        ):
+        unchanged = torch.eq(checksums(seen), before).tolist()
+        for (name, weight), same in zip(named.items(), unchanged, strict=True):
             self._left_alone[id(weight)] = same and self._left_alone.get(id(weight), True)
             if id(weight) in exposed and not same:
                 warnings.warn(

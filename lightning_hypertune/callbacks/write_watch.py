@@ -17,7 +17,7 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
     sums = []
     for tensor in map(piece, tensors):
         kind = torch.int32 if tensor.element_size() >= 4 else torch.int16
-        sums.append(tensor.reshape(-1).view(dtype=kind).sum(dtype=kind))
+        sums.append(tensor.contiguous().view(-1).view(dtype=kind).sum(dtype=kind))
     return torch.stack(sums) if sums else torch.zeros(0)
 
 

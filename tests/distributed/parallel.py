@@ -54,8 +54,11 @@ def fit(strategy, *callbacks, folder=None, **options):
     """Fit for 20 steps. With `folder`, each epoch leaves a checkpoint."""
     if folder:
         callbacks += (ModelCheckpoint(folder, "{epoch}", save_top_k=-1),)
-    # Every layer is gathered on its own, so that each pass has many collectives.
-    named = {"fsdp": FSDP2Strategy(least_block=1), "shards": FSDP2Strategy(save_distributed_checkpoint=True)}
+    # The middle layer is gathered on its own, so that collectives come in the midst of each pass.
+    named = {
+        "fsdp": FSDP2Strategy(least_block=1000),
+        "shards": FSDP2Strategy(save_distributed_checkpoint=True),
+    }
     defaults = {"model": Net, "data": loaders(), "max_epochs": 5, "enable_checkpointing": bool(folder)}
     defaults |= {"strategy": named.get(strategy, strategy), "devices": ranks()}
     return small.fit(*callbacks, Reseed(), **defaults | options)

@@ -160,6 +160,19 @@ def test_what_fsdp_cannot_do_is_refused_with_a_strategy_that_can():
             assert cause in message and ("strategy='ddp'" in message or "FSDP2Strategy()" in message)
 
 
+def reach_past_a_layer():
+    class Reaching(small.Net):
+        def loss(self, batch):
+            return nn.functional.linear(batch[0], self.net[0].weight).sum()
+
+    with pytest.raises(RuntimeError, match=r"outside the forward\(\) of the layer"):
+        fit("fsdp", model=Reaching)
+
+
+def test_a_step_that_uses_a_sharded_weight_directly_gets_the_remedy():
+    on_ranks(2, reach_past_a_layer)
+
+
 def mask_on_one_rank():
     class Masking(Net):
         def loss(self, batch):

@@ -34,6 +34,11 @@ class Picklable(small.Net):
         super().__init__(nn.Sequential(nn.Linear(8, 2048), nn.Dropout(0.2), nn.Linear(2048, 3)))
         self.make_optimizer = torch.optim.Adam
 
+    def setup(self, stage):
+        # Pickling puts the weights in shared memory, which Lightning undoes only for the method "spawn".
+        for weight in self.parameters():
+            weight.data = weight.data.clone()
+
 
 class Note(L.Callback):
     def __init__(self, path):

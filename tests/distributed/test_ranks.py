@@ -98,6 +98,27 @@ class Demanding(Net):
 CALLS = []
 
 
+class Tied(small.Net):
+    """It has a weight of its own, two children that share one, and a step that optimizes by hand."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8))
+        self.again, self.offset = nn.Linear(8, 8), nn.Parameter(torch.zeros(8))
+        self.again.weight = self.net.weight
+        self.automatic_optimization = False
+
+    def forward(self, inputs):
+        return self.again(nn.functional.dropout(self.net(inputs), 0.1, self.training)) + self.offset
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
 def stay_intact(strategy, model, options):
     tuner, results = STNCallback(lr=0.0, every=2), []
     for callbacks in ([], [tuner]):
@@ -114,6 +135,7 @@ def stay_intact(strategy, model, options):
     [
         ("ddp", Net, {}),
         ("fsdp", Net, {"gradient_clip_val": 0.1}),
+        ("fsdp", Tied, {}),
         ("fsdp", Demanding, {"accumulate_grad_batches": 2}),
     ],
 )
