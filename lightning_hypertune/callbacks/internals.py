@@ -38,7 +38,7 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
 
 
 def defines(module: LightningModule, hook: str) -> bool:
-    source = getattr(inspect.unwrap(getattr(module, hook)), "__module__", "")
+    source = getattr(inspect.unwrap(getattr(module, hook)), "__module__", None) or ""
     return not source.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
 
 
