@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -55,6 +55,19 @@ def with_graph(
         decay = _decay_curvature(round, weights)
         passes.train(round._training_batch(), round.batch_idx, stand_ins, round._seed, around_step, keep)
     return results[0]
+
+
+def read_in_validation(round: Round, weights: Weights, knobs: Sequence[TensorKnob]) -> list[str]:
+    """The names of the `knobs` that the validation loss reads itself, as far as the training batch shows."""
+    sources = round.sources
+    if not knobs or sources.loss != sources.loss_on_training_batch:
+        return []
+    leaves = {id(knob.tensor): knob.tensor.detach().clone().requires_grad_() for knob in knobs}
+    # Validation code need not work on tensors that require gradients: no round gives it any.
+    with suppress(Exception), round.panel.held_at(round.panel.values_off):
+        stand_ins = round._by_id(weights) | leaves
+        sources.passes.evaluate(round._training_batch(), sources.loss, stand_ins, round._seed, on_device=True)
+    return [knob.name for knob in knobs if leaves[id(knob.tensor)].grad is not None]
 
 
 def _decay_curvature(round: Round, weights: Weights) -> Tensor:

@@ -14,14 +14,17 @@ from ..implicit.hessian import flatten
 from ..knobs.knob import Knob
 from ..knobs.panel import Panel
 from ..knobs.tensor_knob import TensorKnob
-from .curvature import with_graph
+from .curvature import read_in_validation, with_graph
 from .options import Patterns, parse_options
+from .recording import say, warn
 from .round import Round, Sources
 from .side_passes import SidePasses
 from .tuning import TuningCallback
 
 # A batch reaches only its own examples' weights, so tensors need many more rounds than numbers do.
 _TENSOR_EVERY = 3
+# Held-out examples and idle weights leave some entries unreached in any run.
+_MOST_UNREACHED = 0.3
 
 
 class ImplicitCallback(TuningCallback):
@@ -100,7 +103,33 @@ class ImplicitCallback(TuningCallback):
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         self._first_batch = batch, batch_idx
-        return super()._begin(trainer, passes, batch, batch_idx)
+        panel = super()._begin(trainer, passes, batch, batch_idx)
+        self._describe_tensors(trainer)
+        return panel
+
+    def _finish(self, trainer: Trainer, panel: Panel) -> None:
+        super()._finish(trainer, panel)
+        self._describe_tensors(trainer)
+
+    def _describe_tensors(self, trainer: Trainer) -> None:
+        lines = [
+            f"  Tensor {knob.name}: {values.numel():,} entries from {values.min():.3g} to "
+            f"{values.max():.3g}, mean {values.mean():.3g}"
+            for knob in self._options.tensors
+            for values in [knob.tensor]
+        ]
+        if lines:
+            say(trainer, "\n".join(lines))
+
+    def _advice(self, panel: Panel) -> list[str]:
+        assert self._loop is not None and isinstance(self._loop.estimator, ImplicitEstimator)
+        return super()._advice(panel) + [
+            f"{count:,} of the {knob.tensor.numel():,} entries of {knob.name} never got a hypergradient, so "
+            "they were not tuned. A round sees one batch: shuffle the training data, train longer, or pass "
+            "every=1."
+            for knob, count in zip(self._options.tensors, self._loop.estimator.unreached, strict=True)
+            if self.rounds and count > _MOST_UNREACHED * knob.tensor.numel()
+        ]
 
     def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
         if diagnostics is not None and self._loop is not None:
@@ -120,6 +149,7 @@ class ImplicitCallback(TuningCallback):
                 _, mixed = with_graph(
                     round, round.panel.positions, weights, knobs, lambda h, m: (h(vector), m(vector))
                 )
+                in_validation = read_in_validation(round, weights, knobs)
         except Exception as error:
             raise SetupError(
                 f"ImplicitCallback needs second derivatives of training_step, which failed ({error}). "
@@ -128,9 +158,17 @@ class ImplicitCallback(TuningCallback):
         refuse(
             "ImplicitCallback cannot start",
             [
-                f"the training gradient does not depend on {knob.name!r}; keep the tensor on the module, as "
-                "with register_buffer, and compute the loss from it without detach() or item()"
+                f"the training gradient does not depend on {knob.name!r}; keep the tensor on the module that "
+                "is being fitted, as with register_buffer, and compute the loss from it without detach() "
+                "or item()"
                 for knob, derivative in zip(knobs, mixed, strict=True)
                 if derivative is None
             ],
         )
+        for name in in_validation:
+            warn(
+                passes.trainer,
+                f"The validation loss reads {name!r}, but its hypergradient counts only what it does to "
+                "training, so it may be tuned the wrong way. Keep it out of the validation loss, as with "
+                "`if self.training:`.",
+            )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import _engine_run_backward
 
 Function = Callable[..., Sequence[Tensor]]
@@ -29,10 +30,10 @@ def variables(tensors: Sequence[Tensor], chosen: Sequence[int], *, tracking: boo
     return result
 
 
-def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
-    """Each node of the graph behind `outputs`. It is an error if one cannot be differentiated."""
+def nodes(outputs: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Any]:
+    """Each node of the graph from `outputs` back to `until`. It is an error if one has no derivative."""
     waiting: list[Any] = [output.grad_fn for output in outputs]
-    seen = {None}
+    seen = {None, *(tensor.grad_fn for tensor in until)}
     while waiting:
         node = waiting.pop()
         if node not in seen:
@@ -40,7 +41,7 @@ def nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
             if type(node).__name__ == "Error":
                 raise RuntimeError(
                     "This derivative needs the backward pass of a function marked `once_differentiable` to "
-                    "be differentiated. Write that part of the condition with ordinary torch operations."
+                    "be differentiated. Write that function with ordinary torch operations."
                 )
             seen.add(node)
             yield node
@@ -53,6 +54,16 @@ def older_leaf(value: Tensor, start: int) -> Tensor | None:
     if value.is_leaf and value.requires_grad:
         leaves.append(value)
     return next((leaf for leaf in leaves if getattr(leaf, "hypertune_stamp", -1) < start), None)
+
+
+def unit_cotangent(value: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """The 1 that starts a backward pass whose result will be differentiated again.
+
+    A `once_differentiable` function marks its result only if its cotangent requires a gradient. Without
+    the mark, `nodes` would miss it, and its curvature would count as zero.
+    """
+    custom = any(isinstance(node, BackwardCFunction) for node in nodes([value], inputs))
+    return new_leaf(torch.ones_like(value)) if custom else torch.ones_like(value)
 
 
 def gradients(

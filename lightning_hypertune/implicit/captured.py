@@ -1,4 +1,4 @@
-"""Finds tensors that a condition takes from a closure or a module: their gradient would be lost."""
+"""Finds tensors whose gradient would be lost: those that a condition captures, or reads past autograd."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .autodiff import nodes
 from .transforms import layers, may_be_differentiated
 from .trees import tensors_in
 
@@ -39,6 +40,23 @@ class Watch(TorchFunctionMode):
         used, self.used = self.used, {}
         for tensor in filter(may_be_differentiated, used.values()):
             _Tripwire.apply(tensor)
+
+
+class Leaks(TorchFunctionMode):
+    """Notes the graph nodes behind each tensor whose value leaves autograd, as by `item()` or `float()`."""
+
+    _EXITS = frozenset({"item", "__float__", "tolist", "numpy", "detach", "tensor", "new_tensor"})
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: set[Any] = set()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", None)) in self._EXITS:
+            values = tensors_in(args[1:] if name == "new_tensor" else args)
+            with torch.enable_grad():
+                self.nodes.update(nodes([value.view_as(value) for value in values if value.requires_grad]))
+        return func(*args, **(kwargs or {}))
 
 
 class _Tripwire(torch.autograd.Function):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .autodiff import clock, gradients, new_leaf, older_leaf, variables
+from .autodiff import clock, gradients, new_leaf, older_leaf, unit_cotangent, variables
 from .root import Condition
-from .transforms import transformed
+from .transforms import needs_func
 from .trees import Layout, Tree, map_tensors, take_apart
 
 Objective = Callable[..., Tensor]
@@ -31,7 +31,7 @@ def stationary(objective: Objective) -> Condition:
 
     def gradient(x: Tree, *theta: Tree) -> Tree:
         parts, template = take_apart(x)
-        if transformed():
+        if needs_func():
             return template.fill(torch.func.grad(lambda parts: scalar(template.fill(parts), *theta))(parts))
         start, tracking = next(clock), torch.is_grad_enabled()
         known = any(part.requires_grad for part in parts)
@@ -40,7 +40,8 @@ def stationary(objective: Objective) -> Condition:
             value = scalar(template.fill(parts), *theta)
         # No graph unless one is needed, or a solver that iterates this would grow one step by step.
         tracking = tracking and (known or older_leaf(value, start) is not None)
-        return template.fill(gradients([value], parts, [torch.ones_like(value)], create_graph=tracking))
+        one = unit_cotangent(value, parts) if tracking else torch.ones_like(value)
+        return template.fill(gradients([value], parts, [one], create_graph=tracking))
 
     return gradient
 
@@ -146,7 +147,7 @@ def newton(condition: Condition, *, step: float = 1.0) -> Condition:
         def value_at(point: Tensor) -> Tensor:
             return layout.flatten(condition(layout.unflatten(point), *theta), "The condition's result")
 
-        if transformed():
+        if needs_func():
             jacobian = torch.func.jacrev(value_at)(flat).detach()
         else:
             with torch.enable_grad():

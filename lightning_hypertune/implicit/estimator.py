@@ -72,11 +72,18 @@ class ImplicitEstimator:
         self._perturbation = Perturbation(least, seed, learned=False)
         self._tensors = tensors
         self._draws = 0
+        self._reached = torch.zeros(sum(knob.tensor.numel() for knob in tensors), dtype=torch.bool)
         self.residual = math.nan
 
     @property
     def scales(self) -> list[float]:
         return self._perturbation.scale.tolist()
+
+    @property
+    def unreached(self) -> list[int]:
+        """For each tensor knob, how many of its entries no round has given a hypergradient."""
+        parts = self._reached.split([knob.tensor.numel() for knob in self._tensors])
+        return [int((~part).sum()) for part in parts]
 
     @torch.no_grad()
     def round(
@@ -100,16 +107,19 @@ class ImplicitEstimator:
             knob.hypergradient = part
         objective.average([slopes])
         finite = math.isfinite(self.residual) and flatten([slopes, of_tensors]).isfinite().all()
-        return slopes.tolist() if finite else None
+        if not finite:
+            return None
+        self._reached = self._reached.to(of_tensors.device) | (of_tensors != 0)
+        return slopes.tolist()
 
     def follow(self, old: Sequence[float], new: Sequence[float]) -> None:
         """Nothing is learned from round to round."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"draws": self._draws}
+        return {"draws": self._draws, "reached": self._reached.cpu()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._draws = state["draws"]
+        self._draws, self._reached = state["draws"], state.get("reached", self._reached)
 
     def _solve(self, passes: "_Passes", gap: float) -> tuple[Tensor, Tensor]:
         target = passes.validation_gradient(gap)

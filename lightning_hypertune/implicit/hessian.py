@@ -1,11 +1,14 @@
 """Second derivatives of a training loss, as products with flat vectors."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .autodiff import nodes, unit_cotangent
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -22,11 +25,12 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
     """The fused attention and RNN kernels have no second derivative."""
-    with (
-        sdpa_kernel(SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        torch.backends.cudnn.flags(enabled=False),
-    ):
+    # Not their `flags()`, which reads the old TF32 switch, and so raises once `fp32_precision` is set.
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    with ExitStack() as undo, sdpa_kernel(SDPBackend.MATH):
+        for backend in backends:
+            undo.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         yield
 
 
@@ -38,7 +42,10 @@ class GradientGraph:
         self._terms: list[tuple[int, Tensor]] = []
 
     def add(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self._weights, create_graph=True, allow_unused=True)
+        one = unit_cotangent(loss, self._weights)
+        gradients = torch.autograd.grad(loss, self._weights, one, create_graph=True, allow_unused=True)
+        if one.requires_grad:
+            list(nodes([g for g in gradients if g is not None]))  # Raises if they have no derivative.
         self._terms += [(index, g) for index, g in enumerate(gradients) if g is not None and g.requires_grad]
 
     def derivative(self, vector: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:

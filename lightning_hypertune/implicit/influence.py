@@ -1,8 +1,9 @@
 """Which training examples help the validation loss, and which hurt it (Koh and Liang, 2017)."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from .linear_system import require_count
 from .solvers import conjugate_gradient, spectral_radius
 
 Losses = Callable[[Any], Tensor]
+
+_SHUFFLES = "train_loader shuffles, so its scores could not be matched to examples. Pass shuffle=False."
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def influence(
         raise ValueError("The model has no trainable weight. Call model.requires_grad_() first.")
 
     def checked(batch: Any) -> Tensor:
-        result = losses(tree_map_only(Tensor, lambda tensor: tensor.to(weights[0].device), batch))
+        device = weights[0].device
+        result = losses(tree_map_only(Tensor, lambda part: part.to(device, copy=part.is_inference()), batch))
         if not (isinstance(result, Tensor) and result.dim() == 1 and result.isfinite().all()):
             raise ValueError(
                 "`losses` must give one finite loss for each example. Pass reduction='none' to the loss, "
@@ -81,7 +85,8 @@ def influence(
 
     with _evaluating(model):
         validation, _ = _mean_gradient(map(checked, val_loader), weights, "val_loader")
-        training, sizes = _mean_gradient(map(checked, train_loader), weights, "train_loader")
+        training, first = _mean_gradient(map(checked, train_loader), weights, "train_loader")
+        sizes = [len(batch) for batch in first]
         target = validation - training - weight_decay * flatten(weights)
         graph, stride = GradientGraph(weights), math.ceil(sum(sizes) / hessian_examples)
         kept = (checked(batch).sum() for index, batch in enumerate(train_loader) if index % stride == 0)
@@ -95,7 +100,11 @@ def influence(
                 break
             damping = max(3 * damping, 1e-3)
         del graph
-        scores = [_slopes(checked(batch), weights, solve.solution) for batch in train_loader]
+        scores, last = [], []
+        for batch_losses in map(checked, train_loader):
+            scores.append(_slopes(batch_losses, weights, solve.solution))
+            last.append(batch_losses.detach())
+    _require_same(torch.cat(first), torch.cat(last))
     return Influence(torch.cat(scores) / sum(sizes), solve.residual, damping)
 
 
@@ -105,34 +114,58 @@ def _require_order(loader: Iterable[Any]) -> None:
     if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, BatchSampler):
         sampler = loader.batch_sampler.sampler
         if "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False):
-            raise ValueError(
-                "train_loader shuffles, so its scores could not be matched to examples. Pass shuffle=False."
-            )
+            raise ValueError(_SHUFFLES)
+
+
+def _require_same(first: Tensor, last: Tensor) -> None:
+    """The losses of two passes show a loader that shuffles in a way of its own."""
+
+    def same(left: Tensor, right: Tensor) -> bool:
+        return left.shape == right.shape and torch.allclose(
+            left, right, 1e-3, 1e-3 * left.abs().mean().item()
+        )
+
+    if same(first, last):
+        return
+    if same(first.sort().values, last.sort().values):
+        raise ValueError(_SHUFFLES)
+    warnings.warn(
+        "Two passes over train_loader gave different losses. If it shuffles, the scores match no examples; "
+        "if it augments at random, they are those of one draw. Pass a loader that does neither.",
+        stacklevel=3,
+    )
 
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {layer: layer.training for layer in model.modules()}
-    try:
+    with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad(), twice_differentiable():
+        for layer in model.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+            if isinstance(layer, nn.Embedding):  # A sparse gradient has no derivative.
+                undo.callback(setattr, layer, "sparse", layer.sparse)
+                layer.sparse = False
         model.eval()
-        with torch.enable_grad(), twice_differentiable():
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+        yield
 
 
 def _mean_gradient(
     batches: Iterable[Tensor], weights: list[nn.Parameter], source: str
-) -> tuple[Tensor, list[int]]:
-    """The gradient of the mean loss, and the size of each batch."""
-    total, sizes = flatten(weights).zero_(), []
+) -> tuple[Tensor, list[Tensor]]:
+    """The gradient of the mean loss, and the losses of each batch."""
+    total, seen = flatten(weights).zero_(), []
     for losses in batches:
-        total += flatten(torch.autograd.grad(losses.sum(), weights, materialize_grads=True))
-        sizes.append(len(losses))
-    if not sizes:
+        found = torch.autograd.grad(losses.sum(), weights, allow_unused=True) if losses.requires_grad else ()
+        if all(part is None for part in found):
+            raise ValueError(
+                "`losses` depends on no trainable weight of `model`. Compute it with that model and not a "
+                "copy, and without detach() or no_grad()."
+            )
+        pairs = zip(found, weights, strict=True)
+        total += flatten([torch.zeros_like(weight) if part is None else part for part, weight in pairs])
+        seen.append(losses.detach())
+    if not seen:
         raise ValueError(f"{source} gave no batch. Pass a DataLoader or a list that is not empty.")
-    return total / sum(sizes), sizes
+    return total / sum(map(len, seen)), seen
 
 
 def _slopes(losses: Tensor, weights: list[nn.Parameter], direction: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .autodiff import nodes
-from .captured import Watch, explaining_escapes
+from .captured import Leaks, Watch, explaining_escapes
 from .derivatives import attach
 from .equation import Equation, Settings
 from .linear_system import LinearSolver
 from .solvers import auto_solve
-from .transforms import call_plainly, transformed
+from .transforms import call_plainly, refuse_hidden_inference_mode, transformed
 from .trees import Layout, Template, Tree, as_tensors, take_apart, tensors_in
 
 Solver = Callable[..., Any]
@@ -85,7 +85,7 @@ def _decorate(
         watch = Watch() if transformed() else None
         with explaining_escapes():
             root, *extras = call_plainly(run, *(tensor.detach() for tensor in guesses + parameters))
-            if watch or torch.is_grad_enabled():
+            if watch or (torch.is_grad_enabled() and not torch.is_inference_mode_enabled()):
                 residual = functools.partial(_residual, condition, fixed_point, run.layout, template)
                 equation = Equation(residual, settings, watch)
                 root = attach(equation, root, *parameters)
@@ -102,17 +102,30 @@ def _decorate(
 def _residual(
     condition: Condition, fixed_point: bool, layout: Layout, theta: Template, x: Tensor, *parameters: Tensor
 ) -> Tensor:
-    with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
-        result = condition(layout.unflatten(x), *theta.fill(parameters))
-    value = layout.flatten(result, "The condition's result")
-    wanted = {get_gradient_edge(tensor).node for tensor in parameters if tensor.requires_grad}
-    if wanted and wanted.isdisjoint(nodes([value.view_as(value)])):
+    def evaluate() -> Tree:
+        with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
+            return condition(layout.unflatten(x), *theta.fill(parameters))
+
+    value = layout.flatten(evaluate(), "The condition's result")
+    wanted = {get_gradient_edge(tensor).node: tensor for tensor in parameters if tensor.requires_grad}
+    unreached = wanted.keys() - nodes([value.view_as(value)]) if wanted else set()
+    if wanted and len(unreached) == len(wanted):
         raise ValueError(
             "Autograd sees no path to the condition from any parameter that needs a gradient. Unlike the "
             "solver, a condition must be written in torch: without item(), numpy() or detach(), and with "
             "create_graph=True in autograd.grad. Does it capture a parameter? Pass it in, and use that "
             "argument. Does only the solver use one? Detach it."
         )
+    if unreached:
+        # A parameter may simply be unused. Watching is slow, so only now is the condition run to find out.
+        with Leaks() as leaks:
+            evaluate()
+        if lost := [tuple(wanted[node].shape) for node in unreached & leaks.nodes]:
+            raise ValueError(
+                f"The condition reads a parameter of shape {lost[0]} only by way of item(), float(), "
+                "detach() or the like, so its gradient would be 0. Compute with it in torch, or detach "
+                "it before you pass it in."
+            )
     return x - value if fixed_point else value
 
 
@@ -126,6 +139,7 @@ class _Run:
         self.extra_templates: list[Template] = []  # One for each sample, under vmap.
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        refuse_hidden_inference_mode()
         guesses, parameters = tensors[: len(self.init.holes)], tensors[len(self.init.holes) :]
         # A solver may well call backward() on its own loss, and update its starting point in place.
         with torch.enable_grad():

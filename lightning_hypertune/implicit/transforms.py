@@ -28,6 +28,21 @@ def transformed() -> bool:
     return under_func() or (forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled())
 
 
+def needs_func() -> bool:
+    """Whether a derivative must be taken with `torch.func`. In inference mode autograd records nothing."""
+    return transformed() or torch.is_inference_mode_enabled()
+
+
+def refuse_hidden_inference_mode() -> None:
+    """`torch.func` lifts inference mode for its own tensors. For ordinary ones, autograd stays off unseen."""
+    off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality)
+    if off and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "An implicit derivative cannot be taken in inference mode. Use torch.no_grad(), or "
+            "Trainer(inference_mode=False)."
+        )
+
+
 def layers(tensor: Tensor) -> Iterator[Tensor]:
     """A tensor, and each one that `torch.func` has wrapped in it."""
     yield tensor

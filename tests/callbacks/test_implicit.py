@@ -284,3 +284,46 @@ def test_reentrant_checkpointing_is_refused_with_the_remedy():
 
     with pytest.raises(SetupError, match=r"checkpoint\(use_reentrant=False\)"):
         small.fit(ImplicitCallback(), model=Checkpointed)
+
+
+def test_a_loss_that_is_differentiable_only_once_is_refused():
+    class Once(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, gradient: gradient))
+
+    class Opaque(small.Net):
+        def loss(self, batch):
+            return F.cross_entropy(Once.apply(self.net(batch[0])), batch[1])
+
+    with pytest.raises(SetupError, match="once_differentiable"):
+        small.fit(ImplicitCallback(), model=Opaque)
+
+
+def test_the_new_switch_for_tf32_is_no_obstacle(request):
+    conv = torch.backends.cudnn.conv
+    before, conv.fp32_precision = conv.fp32_precision, "ieee"
+    request.addfinalizer(lambda: setattr(conv, "fp32_precision", before))
+    assert weighted_fit(max_epochs=2).lightning_module.shares.std() > 0
+    assert torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize(("every", "warned"), [(2, True), (3, False)])
+def test_entries_that_no_round_reaches_are_reported(every, warned, capsys):
+    model = Weighted()
+    tuner = ImplicitCallback(TensorKnob(model, "shares", range=(0, 1)), every=every)
+    small.fit(tuner, model=lambda: model, data=flipped(shuffle=False), max_epochs=3)
+    printed = capsys.readouterr().out
+    assert "Tensor shares: 128 entries from 0.5 to 0.5" in printed
+    assert ("64 of the 128 entries of shares never got" in printed) == ("never got" in printed) == warned
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_tensor_that_the_validation_loss_reads_gives_a_warning(shared, recwarn):
+    class Shared(Weighted):
+        def loss(self, batch):
+            return self.training_step(batch, 0) if shared else super().loss(batch)
+
+    model = Shared()
+    tuner, train = ImplicitCallback(TensorKnob(model, "shares", range=(0, 1))), flipped()[0]
+    small.fit(tuner, model=lambda: model, data=(train, train), max_epochs=2)
+    assert any("validation loss reads 'shares'" in str(w.message) for w in recwarn) == shared

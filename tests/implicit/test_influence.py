@@ -59,10 +59,33 @@ def test_scores_predict_the_effect_of_leaving_an_example_out(hessian_examples):
     assert torch.cosine_similarity(scored(hessian_examples=hessian_examples).scores, effects, 0) > 0.95
 
 
+def test_random_losses_give_a_warning():
+    with pytest.warns(UserWarning, match="different losses"):
+        scored(reduce=lambda losses: losses * torch.rand_like(losses))
+
+
+def test_inference_mode_and_a_sparse_embedding_change_no_score():
+    model = nn.Embedding(3, 1)
+
+    def scores():
+        data = [[(torch.arange(6) % 3, torch.arange(6.0) * sign)] for sign in (1, -1)]
+        return influence(model, lambda batch: (model(batch[0])[:, 0] - batch[1]).square(), *data).scores
+
+    expected, model.sparse = scores(), True
+    with torch.inference_mode():
+        assert torch.equal(scores(), expected) and model.sparse
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"train": DataLoader(TensorDataset(*TRAIN), 32, shuffle=True)}, "shuffle=False"),
+        (
+            {"train": DataLoader([(x[None], y[None]) for x, y in zip(*TRAIN, strict=True)][:20], None, True)},
+            "shuffle=False",
+        ),
+        ({"reduce": torch.detach}, "no trainable weight"),
+        ({"reduce": lambda losses: losses.detach().requires_grad_()}, "not a copy"),
         ({"train": iter([TRAIN])}, "not an iterator"),
         ({"train": []}, "no batch"),
         ({"reduce": torch.mean}, "reduction='none'"),

@@ -360,6 +360,58 @@ def test_a_function_that_is_differentiable_only_once_is_never_a_silent_zero():
             MODES[mode](solver)
 
 
+class HalfSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square() / 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+class HalfSquareOnce(HalfSquare):
+    backward = staticmethod(torch.autograd.function.once_differentiable(HalfSquare.backward))
+
+
+def test_the_curvature_of_a_custom_function_at_the_end_of_an_objective_is_never_dropped():
+    def slope(function):
+        condition = stationary(lambda x, t: function.apply(x - 1) + t * x**2 / 2)
+        theta = torch.tensor(1.0, requires_grad=True)
+        return torch.autograd.grad(custom_root(condition)(lambda _, t: 1 / (1 + t))(None, theta), theta)[0]
+
+    assert slope(HalfSquare).item() == pytest.approx(-0.25)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        slope(HalfSquareOnce)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("read", [float, lambda a: (1 * a).item(), lambda a: a.detach().numpy().item()])
+def test_a_parameter_that_is_read_past_autograd_is_told_from_an_unused_one(read):
+    a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    with pytest.raises(ValueError, match="its gradient would be 0"):
+        custom_root(lambda x, a, b: x - read(a) - b)(lambda _, a, b: a + b)(None, a, b)
+    unused = custom_root(lambda x, a, b: x - b**2 + 0 * read(b))(lambda _, a, b: b**2)
+    first = torch.autograd.grad(unused(None, a, b), (a, b), create_graph=True)
+    assert [x.item() for x in (*first, *torch.autograd.grad(first[1], b))] == pytest.approx([0, 2, 2])
+
+
+@pytest.mark.parametrize("make", [implicit.newton, lambda gradient: lambda x, t: x - gradient(x, t)])
+def test_a_ready_condition_is_right_in_inference_mode(make):
+    mapping = make(stationary(lambda x, t: (x - t).square().sum() / 2))
+    solver = partial(custom_fixed_point(mapping)(mapping), torch.zeros(2))
+    weight = torch.tensor([1.0, 2.0], requires_grad=True)
+    with torch.inference_mode():
+        assert solver(weight).tolist() == [1, 2]
+        assert torch.vmap(solver)(torch.eye(2)).tolist() == [[1, 0], [0, 1]]
+        with torch.enable_grad():
+            assert solver(weight).tolist() == [1, 2]
+        for transform in (func.jacfwd, func.jacrev):
+            with pytest.raises(RuntimeError, match="inference_mode=False"):
+                transform(solver)(torch.ones(2))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
