@@ -85,7 +85,7 @@ def test_the_default_job_fills_its_folder(hypertune, capsys):
     assert "Epoch 1: 100%" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("tuner", ["stn", "centered_stn", "delta_stn_paper"])
+@pytest.mark.parametrize("tuner", ["stn", "centered_stn", "delta_stn_paper", "implicit", "unrolled"])
 def test_each_method_runs(hypertune, tuner):
     found = result(hypertune(f"tuner={tuner}", "tuner.knobs=[dropout/*]", "+tuner.start={dropout/*:0.3}"))
     assert len(found["values"]) == 2 and found["test_loss"] > 0

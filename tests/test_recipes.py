@@ -15,6 +15,7 @@ import pytest
 import torch
 from hydra import compose, initialize_config_module
 from PIL import Image
+from small import QUIET
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -30,13 +31,6 @@ from lightning_hypertune.recipes.tables import read_table
 from lightning_hypertune.recipes.tabular import RED_WINE, Regressor, TabularData
 from lightning_hypertune.recipes.vision import CNN, MLP, AlexNet
 
-QUIET = {
-    "accelerator": "cpu",
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 WORDS = ["a", "good", "bad", "film", "very", "dull", "fine"]
 
 

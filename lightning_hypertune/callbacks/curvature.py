@@ -33,7 +33,7 @@ def with_graph(
     """
     passes, graph = round.sources.passes, GradientGraph(list(weights.values()))
     leaves = [knob.tensor.detach().clone().requires_grad_() for knob in knobs]
-    stand_ins = round._by_id(weights) | {id(k.tensor): leaf for k, leaf in zip(knobs, leaves, strict=True)}
+    stand_ins = round.by_id(weights) | {id(k.tensor): leaf for k, leaf in zip(knobs, leaves, strict=True)}
     results: list[T] = []
 
     def keep(loss: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def with_graph(
 
     with round.panel.held_at(round.panel.values_at(positions)), _in_full_precision(round):
         decay = _decay_curvature(round, weights)
-        passes.train(round._training_batch(), round.batch_idx, stand_ins, round._seed, around_step, keep)
+        passes.train(round.training_batch(), round.batch_idx, stand_ins, round.seed, around_step, keep)
     return results[0]
 
 
@@ -65,8 +65,8 @@ def read_in_validation(round: Round, weights: Weights, knobs: Sequence[TensorKno
     leaves = {id(knob.tensor): knob.tensor.detach().clone().requires_grad_() for knob in knobs}
     # Validation code need not work on tensors that require gradients: no round gives it any.
     with suppress(Exception), round.panel.held_at(round.panel.values_off):
-        stand_ins = round._by_id(weights) | leaves
-        sources.passes.evaluate(round._training_batch(), sources.loss, stand_ins, round._seed, on_device=True)
+        stand_ins = round.by_id(weights) | leaves
+        sources.passes.evaluate(round.training_batch(), sources.loss, stand_ins, round.seed, on_device=True)
     return [knob.name for knob in knobs if leaves[id(knob.tensor)].grad is not None]
 
 
@@ -76,7 +76,7 @@ def _decay_curvature(round: Round, weights: Weights) -> Tensor:
     slopes = [torch.zeros_like(weight) for weight in weights.values()]
     for weight, slope in zip(ones.values(), slopes, strict=True):
         weight.grad = slope
-    round.sources.passes.harness.decay.add_gradient(round._by_id(ones))
+    round.sources.passes.harness.decay.add_gradient(round.by_id(ones))
     return flatten(slopes)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from numbers import Real
 from typing import Any, Literal
 
@@ -25,6 +26,13 @@ from .tuning import TuningCallback
 _TENSOR_EVERY = 3
 # Held-out examples and idle weights leave some entries unreached in any run.
 _MOST_UNREACHED = 0.3
+
+
+def _tensor_every(trainer: Trainer) -> int:
+    """Coprime with the steps of an epoch, so that rounds meet every batch of an unshuffled loader."""
+    steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+    epoch = math.ceil(steps) if math.isfinite(steps) else 1
+    return next(every for every in count(_TENSOR_EVERY) if math.gcd(every, epoch) == 1)
 
 
 class ImplicitCallback(TuningCallback):
@@ -82,9 +90,8 @@ class ImplicitCallback(TuningCallback):
         elif damping is not None and not (isinstance(damping, Real) and 0 <= float(damping) < math.inf):
             problems.append(f"damping={damping!r} must be a number, 0 or more, such as 0.01")
         refuse("ImplicitCallback got bad arguments", problems)
-        if options.tensors and every is None:
-            options = replace(options, every=_TENSOR_EVERY)
         super().__init__(options)
+        self._paces_tensors = bool(options.tensors) and every is None
         self._steps, self._damping = steps, 0.01 if damping is None else damping
 
     def _estimator(self, sources: Sources, panel: Panel) -> ImplicitEstimator:
@@ -103,6 +110,8 @@ class ImplicitCallback(TuningCallback):
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
         self._first_batch = batch, batch_idx
+        if self._paces_tensors:
+            self._options = replace(self._options, every=_tensor_every(trainer))
         panel = super()._begin(trainer, passes, batch, batch_idx)
         self._describe_tensors(trainer)
         return panel
@@ -124,11 +133,11 @@ class ImplicitCallback(TuningCallback):
     def _advice(self, panel: Panel) -> list[str]:
         assert self._loop is not None and isinstance(self._loop.estimator, ImplicitEstimator)
         return super()._advice(panel) + [
-            f"{count:,} of the {knob.tensor.numel():,} entries of {knob.name} never got a hypergradient, so "
+            f"{missed:,} of the {knob.tensor.numel():,} entries of {knob.name} never got a hypergradient, so "
             "they were not tuned. A round sees one batch: shuffle the training data, train longer, or pass "
             "every=1."
-            for knob, count in zip(self._options.tensors, self._loop.estimator.unreached, strict=True)
-            if self.rounds and count > _MOST_UNREACHED * knob.tensor.numel()
+            for knob, missed in zip(self._options.tensors, self._loop.estimator.unreached, strict=True)
+            if self.rounds and missed > _MOST_UNREACHED * knob.tensor.numel()
         ]
 
     def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:

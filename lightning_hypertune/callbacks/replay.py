@@ -22,6 +22,8 @@ from .recording import RecordingCallback, say, warn
 from .round import Sources
 from .side_passes import SidePasses
 
+_EMPTY = "the schedule is empty; fit a tuner first. A TensorKnob is not replayed: copy its tensor"
+
 
 class ScheduleReplay(RecordingCallback):
     """Sets a model's knobs from a schedule, stretched to the length of this run. Needs no validation data.
@@ -39,7 +41,7 @@ class ScheduleReplay(RecordingCallback):
         knobs = as_list(knobs)
         super().__init__(knobs)
         self._source = path if isinstance(path, Schedule) else Schedule.load(path)
-        problems = [] if self._source.names else ["the schedule is empty; fit a tuner first"]
+        problems = [] if self._source.names else [_EMPTY]
         if not all(isinstance(knob, Knob) for knob in knobs):
             problems.append("knobs= takes Knob objects only; to leave a knob out, delete its column")
         if not isinstance(stretch, bool | None):

@@ -22,7 +22,7 @@ def log_start(trainer: Trainer) -> None:
 def log_round(trainer: Trainer, values: Mapping[str, float], diagnostics: Mapping[str, float]) -> None:
     metrics = {value_key(name): value for name, value in values.items()}
     metrics |= {side_key(name): value for name, value in diagnostics.items()}
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if metrics else ():
         logger.log_metrics(metrics, step=internals.logger_step(trainer))
 
 

@@ -57,9 +57,9 @@ class Round:
         self.train_at(self.panel.values_at(positions), weights)
 
     def train_at(self, values: Mapping[str, float], weights: Weights) -> None:
-        passes, stand_ins = self.sources.passes, self._by_id(weights)
+        passes, stand_ins = self.sources.passes, self.by_id(weights)
         with self.panel.held_at(values):
-            passes.train(self._training_batch(), self.batch_idx, stand_ins, self._seed)
+            passes.train(self.training_batch(), self.batch_idx, stand_ins, self.seed)
             self._add_decay(stand_ins)
 
     def train_linearised(self, positions: Sequence[float], weights: Weights) -> None:
@@ -67,10 +67,10 @@ class Round:
         if layer is None:
             self.train(positions, weights)
             return
-        stand_ins = self._by_id(weights)
+        stand_ins = self.by_id(weights)
         bases = {id(parameter): parameter.detach() for parameter in passes.module.parameters()}
         with self.panel.held_at(self.panel.values_at(positions)):
-            batch = self._training_batch()
+            batch = self.training_batch()
             with passes.swap(stand_ins, in_place=False) as wholes, forward_mode(), torch.enable_grad():
                 duals = {
                     key: forward_ad.make_dual(bases[key].clone(), shifted - bases[key])
@@ -81,7 +81,7 @@ class Round:
                     batch,
                     self.batch_idx,
                     duals,
-                    self._seed,
+                    self.seed,
                     lambda: linearised_up_to(layer, passes.module, shifted),
                     collapse,
                 )
@@ -91,29 +91,29 @@ class Round:
         sources = self.sources
         assert sources.validation is not None
         with self.panel.held_at(self.panel.values_off):
-            reseed(self._seed, sources.passes.device)
+            reseed(self.seed, sources.passes.device)
             batch = sources.validation.draw(self.number)
             self._note(
                 0,
                 sources.loss,
-                sources.passes.evaluate(batch, sources.loss, self._by_id(weights), self._seed),
+                sources.passes.evaluate(batch, sources.loss, self.by_id(weights), self.seed),
             )
 
     def validate_on_training_batch(self, weights: Weights) -> None:
         sources = self.sources
         with self.panel.held_at(self.panel.values_off):
-            batch, loss = self._training_batch(), sources.loss_on_training_batch
+            batch, loss = self.training_batch(), sources.loss_on_training_batch
             self._note(
                 1,
                 loss,
-                sources.passes.evaluate(batch, loss, self._by_id(weights), self._seed, on_device=True),
+                sources.passes.evaluate(batch, loss, self.by_id(weights), self.seed, on_device=True),
             )
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         self.sources.passes.average(tensors)
 
     @property
-    def _seed(self) -> int:
+    def seed(self) -> int:
         return self.sources.seed_of(self.step)
 
     def _note(self, place: int, source: LossSource, result: StepResult) -> None:
@@ -124,11 +124,11 @@ class Round:
         if loss is not None and self.sources.loss == self.sources.loss_on_training_batch:
             self.losses[place] = loss.detach().reshape(())
 
-    def _training_batch(self) -> Any:
+    def training_batch(self) -> Any:
         passes, reloaded = self.sources.passes, self.sources.reloaded
         if reloaded is None:
             return self.batch
-        reseed(self._seed + 1, passes.device)
+        reseed(self.seed + 1, passes.device)
         with passes.sandbox(passes.module):
             return internals.to_device(passes.trainer, passes.sandbox.protect(reloaded.draw(self.step)))
 
@@ -136,7 +136,7 @@ class Round:
         decay, strides = self.sources.passes.harness.decay, stand_ins.strides
         decay.add_gradient(stand_ins, lambda key, tensor: piece(tensor, strides.get(key, 1)))
 
-    def _by_id(self, weights: Weights) -> Pieces[int]:
+    def by_id(self, weights: Weights) -> Pieces[int]:
         ids = {name: id(parameter) for name, parameter in self.sources.passes.module.named_parameters()}
         strides = weights.strides if isinstance(weights, Pieces) else {}
         return Pieces({ids[n]: w for n, w in weights.items()}, {ids[n]: s for n, s in strides.items()})

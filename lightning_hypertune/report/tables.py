@@ -8,6 +8,9 @@ _MOST_NAMES = 3
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Nothing for a header alone, as when all knobs are tensors."""
+    if len(rows) == 1:
+        return []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

@@ -1,6 +1,7 @@
 """ImplicitCallback against dense float64 formulas, and as a user of tensor knobs would try it."""
 
 import csv
+import math
 
 import lightning as L
 import pytest
@@ -315,6 +316,15 @@ def test_entries_that_no_round_reaches_are_reported(every, warned, capsys):
     printed = capsys.readouterr().out
     assert "Tensor shares: 128 entries from 0.5 to 0.5" in printed
     assert ("64 of the 128 entries of shares never got" in printed) == ("never got" in printed) == warned
+
+
+@pytest.mark.parametrize("batches", [1, 3, 6])
+def test_by_default_rounds_reach_every_batch_of_an_unshuffled_loader(batches):
+    model, (train, val) = Weighted(), flipped()
+    tuner = ImplicitCallback(TensorKnob(model, "shares", range=(0, 1)), lr=0.01)
+    data = DataLoader(train.dataset, math.ceil(128 / batches)), val
+    small.fit(tuner, model=lambda: model, data=data, max_epochs=8)
+    assert (model.shares != 0.5).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("shared", [True, False])
