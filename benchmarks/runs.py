@@ -52,7 +52,7 @@ def train(
     ranks: Mapping[str, Any] | None = None,
     **model_options: Any,
 ) -> tuple[L.Trainer, float]:
-    """The Trainer after its fit, and the seconds that the fit took. `ranks` has a `strategy` and `devices`."""
+    """The Trainer after its fit, and the fit's seconds. `ranks` has a `strategy` and `devices`."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     data = _data(task, root)
