@@ -28,6 +28,7 @@ IDLE_WARNINGS = (
     r".*smaller than the logging interval",
     r".*isinstance\(treespec, LeafSpec\)",
     r"Checkpoint directory .* exists and is not empty",
+    r"The dirpath has changed from",
 )
 # Lightning's start-up tips, and a line for each request to the Hugging Face Hub.
 CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from .callbacks import internals
+from .callbacks.ranks import Ranks
+from .callbacks.recording import warn
 from .configuration import ConfigError, build, build_tuner
 
 
@@ -46,10 +49,14 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
         started = time.perf_counter()
         trainer.fit(model, datamodule=data, ckpt_path=settings["resume"])
         seconds = time.perf_counter() - started
+        # First, so that a fault in a test step does not cost the schedule.
+        if trainer.is_global_zero and tuner and tuner.schedule:
+            tuner.schedule.export(folder)
+            tuner.schedule.plot(folder / "schedule.png")
         values = dict(tuner.values) if tuner else {}
         result = {"values": values, **_score(trainer, model, data), "seconds": seconds}
         if trainer.is_global_zero:
-            _write(folder, result, tuner)
+            _write(folder, result)
         exit_code = 0
         return result
     finally:
@@ -88,6 +95,33 @@ def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
         ) from error
 
 
+class _EarlierBest(L.Callback):
+    """Lightning forgets the best checkpoint of a run that resumes in another folder. This brings it along."""
+
+    def __init__(self, saver: ModelCheckpoint, resumed: Path) -> None:
+        self._saver, self._resumed = saver, resumed
+
+    def on_load_checkpoint(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        state, folder = checkpoint["callbacks"].get(self._saver.state_key), self._saver.dirpath
+        if trainer.state.fn != "fit" or not state or not state["best_k_models"] or state["dirpath"] == folder:
+            return
+        name = Path(state["best_model_path"]).name
+        earlier, best = self._resumed.with_name(name), Path(str(folder), name)
+        if not trainer.strategy.broadcast(_is_checkpoint(earlier)):
+            warn(trainer, f"{earlier} is missing, so the best checkpoint is the best since the resume.")
+            return
+        if trainer.is_global_zero and earlier.resolve() != best.resolve():
+            best.parent.mkdir(parents=True, exist_ok=True)
+            if earlier.is_dir():
+                shutil.copytree(earlier, best, dirs_exist_ok=True)
+            else:
+                shutil.copyfile(earlier, best)
+        state.update(dirpath=folder, best_model_path=str(best), kth_best_model_path=str(best))
+        state["best_k_models"] = {str(best): state["best_model_score"]}
+
+
 def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuner: Any) -> L.Trainer:
     options = {
         "_target_": "lightning.pytorch.Trainer",
@@ -100,7 +134,10 @@ def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuner
     if options["enable_checkpointing"]:
         shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
         # The Trainer takes the first of these as the source of its best checkpoint.
-        callbacks.insert(0, ModelCheckpoint(filename="best", monitor=settings["monitor"], **shared))
+        best = ModelCheckpoint(filename="best", monitor=settings["monitor"], **shared)
+        callbacks.insert(0, best)
+        if settings["resume"] is not None:
+            callbacks.append(_EarlierBest(best, Path(settings["resume"])))
         callbacks.append(ModelCheckpoint(filename="last", **shared))
     if options["enable_progress_bar"] and not any(
         isinstance(c, L.pytorch.callbacks.ProgressBar) for c in callbacks
@@ -110,10 +147,17 @@ def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuner
 
 
 def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataModule) -> dict[str, Any]:
-    """Validate and test the best checkpoint, or the final weights if none was saved."""
+    """Validate and test the best checkpoint, or the final weights if there is none to read."""
     last = trainer.callback_metrics.get("val_loss")
     scores = {"val_loss": None, "test_loss": None, "last_val_loss": None if last is None else last.item()}
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    if best and not all(Ranks(trainer).gather(_is_checkpoint(Path(best)))):
+        warn(
+            trainer,
+            f"Not every rank can read {best}, so the scores are those of the final weights. Put "
+            "hydra.run.dir on a file system that all nodes share.",
+        )
+        best = None
     # This run wrote the checkpoint, so it is safe to unpickle whatever the user's module keeps in it.
     source: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": False, "verbose": False}
     reports: list[Mapping[str, float]] = []
@@ -135,11 +179,8 @@ def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataMo
     }
 
 
-def _write(folder: Path, result: dict[str, Any], tuner: Any) -> None:
+def _write(folder: Path, result: dict[str, Any]) -> None:
     (folder / "result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
-    if tuner:
-        tuner.schedule.export(folder)
-        tuner.schedule.plot(folder / "schedule.png")
     print()
     for name, score in result.items():
         if name != "values":

@@ -117,6 +117,30 @@ def test_resume_carries_on_from_a_checkpoint(hypertune):
         assert [row["epoch"] for row in csv.DictReader(file) if row["val_loss"]] == ["2"]
 
 
+def test_a_resumed_run_keeps_the_best_checkpoint_of_its_first_part(hypertune):
+    overfit = "tuner=none", "data.train_size=24", "model.lr=0.03"
+    first = hypertune(*overfit, "trainer.max_epochs=12")
+    resume = f"resume='{first}/checkpoints/last.ckpt'"
+    more = hypertune(*overfit, resume, "trainer.max_epochs=13", folder="more")
+    assert result(more)["last_val_loss"] > result(more)["val_loss"] == result(first)["val_loss"]
+    assert (more / "checkpoints/best.ckpt").read_bytes() == (first / "checkpoints/best.ckpt").read_bytes()
+
+    (first / "checkpoints/best.ckpt").unlink()
+    with pytest.warns(UserWarning, match="best.ckpt is missing"):
+        hypertune(*overfit, resume, "trainer.max_epochs=13", folder="alone")
+
+
+def test_a_tuner_that_takes_no_step_leaves_scores_and_no_schedule(hypertune):
+    folder = hypertune("trainer.max_epochs=0")
+    assert result(folder)["test_loss"] > 0 and not (folder / "schedule.csv").exists()
+
+
+def test_a_fault_in_scoring_does_not_cost_the_schedule(hypertune, tmp_path):
+    with mock.patch("lightning.Trainer.test", side_effect=KeyError), pytest.raises(SystemExit):
+        hypertune("trainer.max_epochs=1")
+    assert (tmp_path / "run/schedule.csv").exists()
+
+
 @pytest.mark.parametrize("option", ["trainer.fast_dev_run=true", "trainer.enable_checkpointing=false"])
 def test_without_a_checkpoint_the_final_weights_are_scored(hypertune, option):
     folder = hypertune(option)

@@ -86,9 +86,8 @@ class KnobCallback(SpawnableCallback):
     _works_sharded = True
 
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
-        super().__init__()
+        super().__init__(own_knobs)
         self.schedule = Schedule()
-        self._own_knobs = list(own_knobs)
         self._cleanup = ExitStack()
         self._panel: Panel | None = None
         self._link: WorkerLink | None = None
@@ -108,6 +107,7 @@ class KnobCallback(SpawnableCallback):
         if stage != "fit":
             return
         self._release()
+        self._stop_sharing(trainer)
         with starting(trainer):
             problems = strategy_problems(trainer.strategy, self._works_sharded)
             self._refuse(problems + trainer_problems(trainer, pl_module))

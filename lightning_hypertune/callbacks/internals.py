@@ -2,9 +2,10 @@
 
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -95,6 +96,14 @@ def send_to_parent(trainer: Trainer, key: str, make: Callable[[], object]) -> No
     if spawns(trainer):
         results = launcher.get_extra_results
         launcher.get_extra_results = lambda trainer: results(trainer) | {key: make()}
+
+
+def waiting_module() -> LightningModule | None:
+    """In the parent process, while it unpickles what its ranks sent: the module that they had copies of."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "launch" and is_a(frame.f_locals.get("self"), "_MultiProcessingLauncher"):
+            return cast(LightningModule, frame.f_locals["trainer"].lightning_module)
+    return None
 
 
 def set_data_parallel_size(strategy: Any, size: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,6 +17,11 @@ def is_due(step: int, last: int, run_length: int) -> bool:
     return step - last >= max(1, run_length // 100, step // 200)
 
 
+def _is_scalar(value: object) -> TypeGuard[Tensor]:
+    """A step may return anything, and a hook may put anything in `callback_metrics`."""
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
 @dataclass
 class _Mean:
     """Sums on the loss's device, so that adding to it never waits for that device."""
@@ -26,7 +31,7 @@ class _Mean:
 
     def add(self, outputs: Any, name: str, factor: int = 1) -> None:
         loss = (outputs if isinstance(outputs, Mapping) else {RETURNED: outputs}).get(name)
-        if isinstance(loss, Tensor) and loss.numel() == 1:
+        if _is_scalar(loss):
             self.total = loss.detach().float().mul(factor).add_(self.total)
             self.count += 1
 
@@ -65,7 +70,7 @@ class LossRecorder:
         logged = {
             name.removesuffix(f"/dataloader_idx_{self._loader}"): value
             for name, value in trainer.callback_metrics.items()
-            if value is not self._earlier_metrics.get(name) and value.numel() == 1
+            if value is not self._earlier_metrics.get(name) and _is_scalar(value)
         }
         name = self._name if self._name in logged else None
         if name is None and not self._validation.count:

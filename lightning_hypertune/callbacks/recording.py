@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
+from torch.utils._pytree import tree_map_only
 
 from ..errors import SetupError
 from ..knobs.knob import Knob
@@ -37,7 +39,8 @@ class RecordingCallback(KnobCallback):
             "schedule": self.schedule.state_dict(),
             "losses": self._losses.state_dict(),
             "diagnostics": self._diagnostics.state_dict(),
-            **self._own_state(),
+            # An argument or a rate may be one of NumPy's numbers, which `weights_only=True` refuses.
+            **tree_map_only(np.generic, lambda number: number.item(), self._own_state()),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

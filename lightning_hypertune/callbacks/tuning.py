@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from ..knobs.panel import Panel
 from ..report import advice, tables
@@ -39,6 +40,9 @@ class TuningCallback(RecordingCallback):
 
     def _estimator(self, sources: Sources, panel: Panel) -> HypergradientEstimator:
         raise NotImplementedError
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [*super()._own_tensors(), *(knob.tensor for knob in self._options.tensors)]
 
     def _own_state(self) -> dict[str, Any]:
         assert self._loop is not None

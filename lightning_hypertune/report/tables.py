@@ -39,8 +39,9 @@ def opening(
 
 def closing(title: str, knobs: Collection[Knob], start: Mapping[str, float], advice: Sequence[str]) -> str:
     rows = [
-        (k.name, f"{start[k.name]:.3g}", f"{k.get():.3g}", "at its upper bound" * (k.get() >= k.scale.high))
+        (k.name, f"{start[k.name]:.3g}", f"{k.get():.3g}", note)
         for k in knobs
+        for note in ["at its upper bound" if k.get() >= k.scale.high else ""]
     ]
     table = _table([("knob", "start", "tuned", ""), *rows])
     return "\n".join([title, *table, *(f"  Warning: {text}" for text in advice)])

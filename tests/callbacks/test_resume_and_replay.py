@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import small
 import torch
@@ -70,6 +71,21 @@ def test_a_stored_checkpoint_of_format_1_resumes():
     fit(tuner, ckpt_path=path)
     assert tuner.schedule.at(19) == stored["loop"]["values"]
     assert tuner.schedule.at(0)["dropout/net.2"] == 0.2 and tuner.rounds > stored["loop"]["rounds"]
+
+
+def test_numbers_from_numpy_leave_a_checkpoint_that_loads_with_weights_only(tmp_path):
+    tuner = STNCallback(every=np.int64(2), bounds={"dropout/*": tuple(np.linspace(0.1, 0.7, 2))})
+    fit(tuner, folder=tmp_path, max_epochs=2)
+    stored = torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)["callbacks"]["STNCallback"]
+    assert stored["loop"]["values"] == tuner.values
+
+
+def test_a_plain_number_in_the_callback_metrics_is_passed_over():
+    note = L.pytorch.callbacks.LambdaCallback(
+        on_validation_epoch_end=lambda trainer, _: trainer.callback_metrics.update(score=0.5)
+    )
+    fit(tuner := STNCallback(), note, max_epochs=2)
+    assert list(tuner.schedule.losses["validation"]) == [4, 8]
 
 
 def test_a_plain_checkpoint_starts_tuning(tmp_path):

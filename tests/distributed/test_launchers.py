@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from unittest import mock
 
 import lightning as L
@@ -18,7 +19,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from processes import PATIENCE, Reseed, on_ranks
 from torch import nn
 
-from lightning_hypertune import ScheduleReplay, STNCallback
+from lightning_hypertune import (
+    Augment,
+    ImplicitCallback,
+    Knob,
+    ScheduleReplay,
+    STNCallback,
+    TensorKnob,
+    experiment,
+)
 from lightning_hypertune.cli import main
 
 SHORT = [
@@ -68,6 +77,7 @@ def spawn(start_method, folder):
     tuned, state = fit(tuner)
     assert tuner.values == state["loop"]["values"] and tuner.values["dropout/net.1"] != 0.2
     assert tuner.schedule.state_dict() == state["schedule"] and tuner.rounds == state["loop"]["rounds"] == 7
+    assert tuned.lightning_module.net[1].p == tuner.values["dropout/net.1"]
     assert len(tuner.adapted) == 4 and not original.values
     torch.testing.assert_close(tuner.state_dict()["loop"]["estimator"], state["loop"]["estimator"])
 
@@ -79,6 +89,33 @@ def test_the_parent_gets_the_results_of_rank_0(tmp_path):
     """A fork server gets the callback as `ddp_spawn` sends it, by pickle, and starts much sooner."""
     with mock.patch.dict(os.environ):
         spawn("forkserver", tmp_path)
+
+
+class Knobbed(Picklable):
+    """Lightning carries none of its knobs between processes."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(Augment(noise=0.1), nn.Flatten(), nn.Linear(16, 3))
+        self.gain, self.noise, self.decays = 1.0, torch.tensor(0.1), torch.full((3,), 0.1)
+
+    def training_step(self, batch, batch_idx):
+        assert not (self.noise.is_shared() or self.decays.is_shared())
+        inputs = self.gain * batch[0] + self.noise * torch.randn_like(batch[0])
+        return self.loss((inputs, batch[1])) + self.decays @ self.net[2].weight.square().sum(1)
+
+
+def test_the_parent_gets_the_users_own_knobs_and_the_ranks_do_not_share_them(tmp_path):
+    model = Knobbed()
+    knobs = [Knob(model, "gain", range=(0.5, 2)), Knob(model, "noise", range=(0, 1))]
+    tuner = ImplicitCallback(["augment/*", *knobs, TensorKnob(model, "decays", range=(0, 1))])
+    options = {"strategy": DDPStrategy(start_method="forkserver"), "devices": 2, "max_epochs": 3}
+    with mock.patch.dict(os.environ):
+        small.fit(tuner, model=lambda: model, data=small.loaders((1, 4, 4)), **options)
+    left = {"augment/noise": model.net[0].strengths["noise"], "gain": model.gain, "noise": model.noise.item()}
+    assert left == tuner.values and all(left[name] != start for name, start in tuner.schedule.at(0).items())
+    assert torch.equal(model.decays, tuner.state_dict()["loop"]["tensors"]["decays"])
+    assert not torch.equal(model.decays, Knobbed().decays)
 
 
 def fork(folder):
@@ -127,6 +164,20 @@ def test_the_language_model_recipe_runs_sharded_and_resumes(tmp_path):
     on_ranks(2, hypertune, tmp_path, *options, "trainer.max_epochs=3", "hydra.run.dir=more", resume)
     first, more = results(tmp_path).values()
     assert len(first["values"]) == 7 and more["values"] != first["values"] and more["test_loss"] > 0
+
+
+def without_a_shared_folder(folder):
+    if torch.distributed.get_rank():
+        experiment._is_checkpoint = lambda path: False
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hypertune(folder, "strategy=ddp", "tuner=none", "hydra.run.dir=run", *SHORT)
+    return any("Not every rank can read" in str(warning.message) for warning in caught)
+
+
+def test_the_final_weights_are_scored_if_a_node_cannot_read_the_best(tmp_path):
+    assert on_ranks(2, without_a_shared_folder, tmp_path) == [True, False]
+    assert results(tmp_path)[tmp_path / "run"]["test_loss"] > 0
 
 
 def free_port():
