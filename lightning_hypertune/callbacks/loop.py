@@ -11,6 +11,7 @@ from ..knobs.panel import Panel
 from ..knobs.scale import Scale
 from ..knobs.stepper import Stepper
 from .curvature import Curved
+from .migration import upgraded
 from .options import Options
 from .pacing import Pacing
 from .round import Round, Sources
@@ -124,6 +125,7 @@ class TuningLoop:
         return {
             "set_up": self._set_up(),
             "scales": {name: list(astuple(knob.scale)) for name, knob in panel.knobs.items()},
+            "branches": panel.branches,
             "values": panel.values,
             "positions": list(panel.positions),
             "tensors": {knob.name: knob.tensor.to("cpu", copy=True) for knob in self._options.tensors},
@@ -155,6 +157,7 @@ class TuningLoop:
         if shapes != (now := {knob.name: tuple(knob.tensor.shape) for knob in self._options.tensors}):
             problems.append(f"tensor knobs: {shapes} in the checkpoint, {now} in this run")
         refuse("The tuner cannot resume; give it its earlier arguments, or load only the weights", problems)
+        state = upgraded(state, panel)
         panel.positions = list(state["positions"])
         values = dict(state["values"])
         for index, group in enumerate(panel.groups):

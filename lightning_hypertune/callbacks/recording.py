@@ -17,8 +17,8 @@ from .base import KnobCallback
 from .losses import LossRecorder, is_due
 from .reporting import log_result, log_start
 
-# "losses" and "diagnostics" are optional in it: a state without them resumes with empty curves.
-FORMAT_VERSION = 1
+# Format 1 has no "losses" or "diagnostics", and resumes with empty curves. See also `migration`.
+FORMAT_VERSION = 2
 
 
 class RecordingCallback(KnobCallback):
@@ -46,7 +46,7 @@ class RecordingCallback(KnobCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The knobs are known only once there is a batch, so `_begin` applies it.
         self._stored = state_dict
-        if not self.schedule and state_dict.get("format_version") == FORMAT_VERSION:
+        if not self.schedule and 1 <= state_dict.get("format_version", 0) <= FORMAT_VERSION:
             self.schedule = Schedule.from_state_dict(state_dict["schedule"])
             self.schedule.losses = Curves.from_state_dict(state_dict.get("losses", {}).get("curves", {}))
 

@@ -13,6 +13,12 @@ from torch import Tensor, nn
 from ..errors import refuse
 from .scale import Scale
 
+# Noise does not make a model robust to rotation, so these cannot stand in for each other.
+_AUGMENT_BRANCHES = {
+    **dict.fromkeys(("rotation", "translation"), "augment/geometry"),
+    **dict.fromkeys(("cutout", "cutout_size", "cutout_holes"), "augment/occlusion"),
+    "noise": "augment/noise",
+}
 _MODERATE_SHARE = {"dropout": 0.3, "augment": 0.3, "label_smoothing": 0.1}
 
 
@@ -77,8 +83,14 @@ class Knob:
 
     @property
     def family(self) -> str:
-        """Kinds that act alike, and so share a response and most of their step."""
+        """Kinds that act alike."""
         return next((end for end in ("dropout", "penalty") if self.kind.endswith(end)), self.kind)
+
+    @property
+    def branch(self) -> str:
+        """The knobs of a family that share a response and most of their step."""
+        operation = self.name.partition("/")[2].partition("@")[0]
+        return _AUGMENT_BRANCHES.get(operation, self.family) if self.kind == "augment" else self.family
 
     def impossible(self, value: float) -> str:
         """Why the knob cannot take a value under any bounds, or the empty string."""

@@ -26,8 +26,8 @@ class Panel:
         return {name: float(knob.get()) for name, knob in self.knobs.items()}
 
     @property
-    def families(self) -> list[str]:
-        return [group[0].family for group in self.groups]
+    def branches(self) -> list[str]:
+        return [group[0].branch for group in self.groups]
 
     def values_at(self, positions: Sequence[float]) -> dict[str, float]:
         """The values for a side pass."""

@@ -7,12 +7,14 @@ import numpy as np
 
 from .panel import Panel
 
-# How much of its family's mean hypergradient a knob takes, for one part of its own.
+# How much of its branch's mean hypergradient a knob takes, for one part of its own.
 _SHARED = 3.0
 _POWER_MIX = 0.1
 # How far the largest hypergradient, and not a knob's own, sets the size of its step.
 _COMMON_POWER = 0.75
 _PULL_BACK = 2.0
+# A level of memorising that rules out a stalled model, as under a shifted validation set.
+_FAR_APART = 0.25
 _LIFT = 12.0
 # Below the 1 of a hypergradient that is free of noise, so a dropout that plainly hurts still falls.
 _HIGHEST_LIFT = 0.85
@@ -22,23 +24,23 @@ _LIFTED_RATE = 0.45
 class Stepper:
     """RMSprop on the knobs' positions. With `steadied`, it has guards against noise.
 
-    Knobs of a family can stand in for each other and would wander apart, so they share most of their
+    Knobs of a branch can stand in for each other and would wander apart, so they share most of their
     hypergradient. A knob with little effect has a hypergradient that is mostly noise, so it takes smaller
     steps, and is pulled back when it rises above its start. A model that too much dropout or augmentation
-    keeps from learning gives no hypergradient at all, so those are always pulled back to moderate values.
+    keeps from learning gives no hypergradient at all, so those are pulled back to moderate values.
     In a model that memorises, a little more dropout mostly makes it more confident, so the hypergradient
     would hold the rates at 0. They are lifted, the more the lower they are.
     """
 
     def __init__(self, panel: Panel, *, steadied: bool) -> None:
-        families = panel.families
+        branches = panel.branches
         self._leads = [group[0] for group in panel.groups]
-        same = np.equal.outer(families, families).astype(float)
+        same = np.equal.outer(branches, branches).astype(float)
         self._steadied = steadied
-        # A family's hypergradient is the sum over its knobs: the slope of moving them together.
-        self._mixing = _SHARED * same + np.diag(same.sum(1)) if steadied else np.eye(len(families))
+        # A branch's hypergradient is the sum over its knobs: the slope of moving them together.
+        self._mixing = _SHARED * same + np.diag(same.sum(1)) if steadied else np.eye(len(branches))
         self._start = np.array(panel.positions)
-        self._power = np.zeros(len(families))
+        self._power = np.zeros(len(branches))
         self._count = 0
 
     def step(
@@ -53,9 +55,9 @@ class Stepper:
         if self._steadied:
             moderate = [knob.scale.position(knob.moderate) for knob in self._leads]
             weakness = 1 - np.sqrt(power / power.max())
-            pull = _PULL_BACK * (
-                weakness * np.maximum(here - self._start, 0) + np.maximum(here - moderate, 0)
-            )
+            augmenting = np.array([knob.family == "augment" for knob in self._leads])
+            excess = np.maximum(here - moderate, 0) * (1 - augmenting * min(1.0, memorising / _FAR_APART))
+            pull = _PULL_BACK * (weakness * np.maximum(here - self._start, 0) + excess)
             room = [
                 max(0.0, 1 - knob.get() / _LIFTED_RATE) * (knob.family == "dropout") for knob in self._leads
             ]

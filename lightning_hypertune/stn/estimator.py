@@ -30,7 +30,7 @@ class Estimator:
     def __init__(self, model: nn.Module, panel: Panel, method: str, seed: int, *, paper: bool) -> None:
         self._method = method
         self._paper = paper
-        self.response = Response(model, panel.families, averaged=not paper and method != "stn")
+        self.response = Response(model, panel.branches, averaged=not paper and method != "stn")
         least = [max(knob.scale.least_radius for knob in group) for group in panel.groups]
         self.perturbation = Perturbation(least, seed, learned=paper)
         self._draws = 0

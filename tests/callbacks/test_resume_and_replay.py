@@ -9,6 +9,7 @@ import small
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from processes import Reseed
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -28,7 +29,7 @@ def test_a_resumed_run_equals_the_unbroken_one(epoch, options, tmp_path):
     first, second = STNCallback(**options), STNCallback(**options)
     unbroken = fit(first, folder=tmp_path)
     path = tmp_path / f"epoch={epoch}.ckpt"
-    assert torch.load(path, weights_only=True)["callbacks"]["STNCallback"]["format_version"] == 1
+    assert torch.load(path, weights_only=True)["callbacks"]["STNCallback"]["format_version"] == 2
 
     assert small.same_weights(fit(second, ckpt_path=path, seed=1), unbroken)
     assert (second.values, second.rounds) == (first.values, first.rounds)
@@ -71,6 +72,33 @@ def test_a_stored_checkpoint_of_format_1_resumes():
     fit(tuner, ckpt_path=path)
     assert tuner.schedule.at(19) == stored["loop"]["values"]
     assert tuner.schedule.at(0)["dropout/net.2"] == 0.2 and tuner.rounds > stored["loop"]["rounds"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_with_augmentation_keeps_its_response(version):
+    path = Path(__file__).parent / "data" / f"format_{version}_augment.ckpt"
+    stored = torch.load(path, weights_only=True)["callbacks"]["STNCallback"]["loop"]
+    tuner, shifts = STNCallback(augment="image", every=3), []
+    offset = torch.linspace(-1, 1, len(stored["positions"]))
+
+    def note(*_):
+        if tuner._loop is not None and tuner.rounds == stored["rounds"]:
+            shifts.append(tuner._loop.estimator.response.shift(offset)["net.2.weight"])
+
+    small.fit(
+        tuner,
+        L.pytorch.callbacks.LambdaCallback(on_train_batch_end=note),
+        model=lambda: small.Net(nn.Sequential(nn.Flatten(), nn.Dropout(0.2), nn.Linear(16, 3))),
+        data=small.loaders((1, 4, 4)),
+        ckpt_path=path,
+    )
+    # The knobs are dropout, smoothing, decay, rotation, translation, cutout and noise.
+    responses = [0, 1, 2, 3, 3, 3, 3] if version == 1 else [0, 1, 2, 3, 3, 4, 5]
+    layer = stored["estimator"]["response"]["net.2.weight"]
+    expected = torch.einsum("ok,k,koi->oi", layer["gates"], offset, layer["means"][responses])
+    assert expected.any()
+    torch.testing.assert_close(shifts[0], expected)
+    assert tuner.schedule.at(19) == stored["values"] and tuner.rounds > stored["rounds"]
 
 
 def test_numbers_from_numpy_leave_a_checkpoint_that_loads_with_weights_only(tmp_path):
