@@ -84,6 +84,7 @@ def _method_version() -> str:
     deciding = [
         "knobs/stepper.py",
         "knobs/decay.py",
+        "knobs/knob.py",
         "knobs/memorising.py",
         "implicit/estimator.py",
         "callbacks/pacing.py",

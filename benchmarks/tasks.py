@@ -61,7 +61,7 @@ PAPER_KNOBS_ONLY = {"exclude": ["weight_decay", "label_smoothing"]}
 
 
 def corrupted(corruption: str) -> Task:
-    return Task(CNN, lambda root: CorruptedData(root / "fashion_mnist", corruption=corruption), 30, IMAGE)
+    return Task(CNN, lambda root: CorruptedData(root / "fashion_mnist", corruption=corruption), 60, IMAGE)
 
 
 def treebank(root: Path, **sizes: Any) -> PTBData:
@@ -90,5 +90,5 @@ TASKS = {
     "transformer": Task(PatchTransformer, fashion, 50),
     "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2"), 3, trials=12),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
-    **{f"corrupted_{name}": corrupted(name) for name in ("none", "rotation", "noise")},
+    **{f"corrupted_{name}": corrupted(name) for name in ("rotation", "noise")},
 }
