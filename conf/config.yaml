@@ -2,6 +2,8 @@
 defaults:
   - _self_
   - tuner: delta_stn
+  - lr_tuner: none
+  - optimizer: own
   - strategy: single
   - logger: csv
   - recipe: digits

@@ -37,7 +37,7 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     seed = settings["seed"]
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**32):
         raise ConfigError(f"seed must be an integer from 0 to {2**32 - 1}, or null, not {seed!r}.")
-    for group in ("model", "data", "tuner", "logger", "trainer"):
+    for group in ("model", "data", "tuner", "lr_tuner", "optimizer", "logger", "trainer"):
         if not isinstance(settings.get(group), dict):
             raise ConfigError(
                 f"{group}={settings.get(group)} is not a choice here. Set options, as in  {group}.NAME=VALUE."

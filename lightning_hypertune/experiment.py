@@ -18,6 +18,7 @@ from .callbacks import internals
 from .callbacks.ranks import Ranks
 from .callbacks.recording import warn
 from .configuration import ConfigError, build, build_tuner
+from .optimizer_choice import choose_optimizer
 
 
 def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
@@ -28,14 +29,17 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
         )
     if settings["seed"] is not None:
         L.seed_everything(settings["seed"], workers=True, verbose=False)
-    tuner = build_tuner(settings["tuner"])
+    tuners = [tuner for group in ("tuner", "lr_tuner") if (tuner := build_tuner(settings[group]))]
+    # Two tuners of one Trainer share their schedule.
+    tuner = tuners[0] if tuners else None
     data = build("data", settings["data"])
     linked = {argument: _attribute(data, name) for argument, name in settings["from_data"].items()}
     model = build("model", settings["model"], **linked)
     _require_type("model", model, L.LightningModule)
     _require_type("data", data, L.LightningDataModule)
+    choose_optimizer(model, settings["optimizer"])
     logger = build("logger", settings["logger"])
-    trainer = _build_trainer(settings, folder, logger, tuner)
+    trainer = _build_trainer(settings, folder, logger, tuners)
     if multirun and internals.restarts_the_script(trainer):
         raise ConfigError(
             f"--multirun cannot start the ranks of {type(trainer.strategy).__name__}: each would run the "
@@ -122,15 +126,14 @@ class _EarlierBest(L.Callback):
         state["best_k_models"] = {str(best): state["best_model_score"]}
 
 
-def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuner: Any) -> L.Trainer:
+def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuners: list[Any]) -> L.Trainer:
     options = {
         "_target_": "lightning.pytorch.Trainer",
         "default_root_dir": str(folder),
         **settings["trainer"],
     }
     callbacks = [build("callback", callback) for callback in options.pop("callbacks")]
-    if tuner:
-        callbacks.append(tuner)
+    callbacks += tuners
     if options["enable_checkpointing"]:
         shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
         # The Trainer takes the first of these as the source of its best checkpoint.

@@ -1,0 +1,2 @@
+# The learning rate is left as it is.
+_target_: null
