@@ -9,11 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_hypertune"
 MAY_IMPORT = {
-    "knobs": {"errors"},
+    "optim": {"errors"},
+    "knobs": {"errors", "optim"},
+    "rates": {"errors", "optim", "knobs"},
     "stn": {"errors", "knobs"},
     "implicit": {"errors", "knobs", "stn"},
     "report": {"errors", "knobs"},
-    "callbacks": {"errors", "knobs", "stn", "implicit", "report", "lightning"},
+    "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "rates", "report", "lightning"},
 }
 
 
