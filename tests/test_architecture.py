@@ -9,13 +9,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_hypertune"
 MAY_IMPORT = {
-    "optim": {"errors"},
-    "knobs": {"errors", "optim"},
-    "rates": {"errors", "optim", "knobs"},
+    "knobs": {"errors"},
     "stn": {"errors", "knobs"},
     "implicit": {"errors", "knobs", "stn"},
+    "optim": {"errors", "stn", "implicit"},
     "report": {"errors", "knobs"},
-    "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "rates", "report", "lightning"},
+    "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
 }
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -98,12 +99,39 @@ def send_to_parent(trainer: Trainer, key: str, make: Callable[[], object]) -> No
         launcher.get_extra_results = lambda trainer: results(trainer) | {key: make()}
 
 
+def _caller(class_name: str, method: str) -> dict[str, Any] | None:
+    """The local variables of the innermost call of this method that is under way."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == method and is_a(frame.f_locals.get("self"), class_name):
+            return frame.f_locals
+    return None
+
+
 def waiting_module() -> LightningModule | None:
     """In the parent process, while it unpickles what its ranks sent: the module that they had copies of."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "launch" and is_a(frame.f_locals.get("self"), "_MultiProcessingLauncher"):
-            return cast(LightningModule, frame.f_locals["trainer"].lightning_module)
-    return None
+    launch = _caller("_MultiProcessingLauncher", "launch")
+    return None if launch is None else cast(LightningModule, launch["trainer"].lightning_module)
+
+
+def fitting_trainer() -> Trainer | None:
+    """The Trainer whose `fit` has led to this call."""
+    fit = _caller("Trainer", "_fit_impl")
+    return None if fit is None else cast(Trainer, fit["self"])
+
+
+def callbacks(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def put_callback_first(trainer: Trainer, callback: object) -> None:
+    """During a fit. It replaces one of its class, in a new list: Lightning may be reading the old."""
+    others = [other for other in callbacks(trainer) if type(other) is not type(callback)]
+    trainer.callbacks = [callback, *others]  # type: ignore[attr-defined]
+
+
+def parse_optimizers(configured: Any) -> tuple[list[Any], list[Any], str | None]:
+    """The optimizers, schedulers or their dicts, and monitor in a result of `configure_optimizers`."""
+    return _configure_optimizers(configured)
 
 
 def set_data_parallel_size(strategy: Any, size: int) -> None:

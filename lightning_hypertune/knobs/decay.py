@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +12,14 @@ from torch.optim import Optimizer
 from .knob import Knob
 
 Style = Literal["plain", "coupled", "decoupled"]
+# For an optimizer that has yet to find its own rate.
+_USUAL_RATES = {"plain": 0.1, "decoupled": 1e-3}
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Mechanic and SAMUEL leave the decay to their base."""
+    base = getattr(optimizer, "base", None)
+    return base if isinstance(base, Optimizer) else optimizer
 
 
 def decay_style(optimizer: Optimizer) -> Style | None:
@@ -20,6 +28,10 @@ def decay_style(optimizer: Optimizer) -> Style | None:
     Decay acts like the gradient decay * W in SGD ("plain") and in Adam ("coupled"). It is "decoupled" if
     it bypasses an adaptive step size, as in AdamW.
     """
+    optimizer = _unwrapped(optimizer)
+    # An optimizer that a toy step cannot show it of may say so itself.
+    if style := getattr(optimizer, "decay_style", None):
+        return style
     accepted = inspect.signature(type(optimizer)).parameters
     options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     options |= {key: False for key in ("fused", "capturable") if key in options}
@@ -31,6 +43,7 @@ def decay_style(optimizer: Optimizer) -> Style | None:
         weight.grad = torch.full_like(weight, gradient)
         toy = type(optimizer)([weight], **options)
         toy.param_groups[0]["weight_decay"] = decay
+        getattr(toy, "train", lambda: None)()  # Schedule-Free optimizers may begin in eval mode.
         toy.step()
         return weight[0, 0].item() - 1
 
@@ -44,6 +57,11 @@ def decay_style(optimizer: Optimizer) -> Style | None:
     if abs(large) > 10 * abs(small):
         return "plain"
     return "decoupled" if abs(effect_on_large / effect_on_small - 1) < 0.1 else "coupled"
+
+
+def _steps_taken(state: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
+    """torch counts for each parameter, and other packages for each group."""
+    return state.get("step", group.get("step", group.get("k")))
 
 
 class _Group:
@@ -63,8 +81,11 @@ class _Group:
 
 
 class WeightDecay:
+    """`multiplier` is what a tuner of the learning rate multiplies the optimizer's `lr` by."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.multiplier = 1.0
         self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
         self.style = decay_style(optimizer) if self._has_option else None
 
@@ -109,6 +130,10 @@ class WeightDecay:
         if "initial_lr" not in group:
             # A warm-up written by hand leaves no other trace of the full rate.
             rate = max(rate, float(self.optimizer.defaults.get("lr") or 0.0))
+        # D-Adaptation and Prodigy learn d, and Mechanic a scale. Their `lr` may be a mere multiplier.
+        if "d" in group or hasattr(self.optimizer, "scale"):
+            rate = min(rate, _USUAL_RATES[self.style or "plain"])
+        rate *= self.multiplier
         rate /= max(1 - group.get("momentum", 0.0), 0.01)
         exponent, decades = (10.0, 2) if self.style == "decoupled" else (300.0, 3)
         highest = min(10.0, exponent / max(rate * max(steps, 1000), 1e-12))
@@ -138,8 +163,10 @@ class WeightDecay:
                 state = self.optimizer.state.get(parameter, {})
                 if self.style != "decoupled":
                     weight.grad.add_(weight, alpha=decay)
-                elif "exp_avg_sq" in state and "betas" in group and "step" in state:
-                    correction = 1 - group["betas"][1] ** state["step"]
+                elif "exp_avg_sq" in state and "betas" in group and (steps := _steps_taken(state, group)):
+                    correction = 1 - group["betas"][1] ** steps
+                    if "d0" in group and "d_max" in group:  # Prodigy averages (d * g)^2.
+                        correction *= group["d"] ** 2
                     power = piece(id(parameter), state["exp_avg_sq"]) / correction
                     size = power.sqrt_().add_(group.get("eps", 0.0))
                     weight.grad.addcmul_(weight, size, value=decay)

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..errors import SetupError
+from .base import Closure, evaluate
 from .vectors import gradients, inner, wide
+from .wrapper import Wrapper
 
 _BETAS = tuple(1 - 10.0**-power for power in range(1, 7))
 _EPS = 1e-8
@@ -122,3 +125,40 @@ class MechanicScale:
         # The next `before` copies each to its parameter's device.
         self._deltas = dict(state["deltas"])
         self._copies, self._moving = {}, []
+
+
+class Mechanic(Wrapper):
+    """Learns how far to follow `base_optimizer`: see `MechanicScale`. It holds two copies of the weights.
+
+    The base's `lr` then matters little, but its schedule and the ratios between its groups are kept. Give a
+    scheduler this optimizer, not the base.
+
+    Args:
+        start: The first scale.
+        decay: How much a step that enlarges the weights counts against the scale.
+    """
+
+    def __init__(self, base_optimizer: Optimizer, *, start: float = 1e-6, decay: float = 0.01) -> None:
+        super().__init__(base_optimizer)
+        self.tuner = MechanicScale(start=start, decay=decay)
+
+    @property
+    def scale(self) -> float:
+        """What the base's steps are multiplied by."""
+        return self.tuner.scale
+
+    def step(self, closure: Closure | None = None) -> Any:
+        loss = evaluate(closure)
+        params = self._params()
+        self.tuner.before(params)
+        self.base.step()
+        self.tuner.after(params)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.base.state_dict() | {"mechanic": self.tuner.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        own = self._own_state(state_dict, "mechanic")
+        self.base.load_state_dict(state_dict)
+        self.tuner.load_state_dict(own)

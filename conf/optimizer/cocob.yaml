@@ -1,0 +1,6 @@
+_target_: lightning_hypertune.optim.COCOB
+lr: 1.0  # A multiplier.
+alpha: 100.0
+weight_decay: null  # null keeps the model's, where it means the same.
+group_rates: true  # Keep the ratios between the rates of the model's groups.
+schedule: true  # Follow the shape of the model's scheduler.

@@ -1,0 +1,5 @@
+defaults:
+  - dog
+  - _self_
+
+_target_: lightning_hypertune.optim.LDoG
