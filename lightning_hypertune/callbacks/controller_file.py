@@ -25,7 +25,14 @@ class ControllerFile(Callback):
                 f"optimizer.frozen=true needs a learned controller, and optimizer.file={self._path} is none. "
                 "Give the controller.pt of an earlier run."
             )
-        self._controller = Controller.load(self._path) if self._path and stored else new()
+        self._controller = asked = new()
+        if self._path and stored:
+            self._controller = Controller.load(self._path)
+            if (settings := self._controller.settings) != asked.settings:
+                warn(
+                    trainer,
+                    f"{self._path} keeps its own settings, {settings}, and not optimizer.controller's.",
+                )
         if self._frozen:
             return self._controller.freeze()
         self._path = self._path or Path(trainer.default_root_dir, "controller.pt")

@@ -116,7 +116,7 @@ class OptimizerSupport(Callback):
         @contextmanager
         def isolation() -> Iterator[None]:
             # These stand in for themselves: the optimizer has set them, and wants their gradients.
-            kept = {id(p): p for p in module.parameters()} | {id(optimizer): optimizer}
+            kept: dict[int, Any] = {id(p): p for p in module.parameters()} | {id(optimizer): optimizer}
             with sandbox(module, kept), internals.silenced(trainer, lambda *args, **kwargs: None, loggers):
                 yield
 

@@ -10,8 +10,7 @@ from torch.optim.optimizer import ParamsT
 from .base import Checked, Closure, Group, decayed_gradients, evaluate, number_problems
 
 _KEYS = ("largest", "total", "reward", "pull", "bet")
-# In float32, all that a step touches of so many weights fits a CPU's second-level cache.
-_PIECE = 2**15
+_CPU_BATCH, _GPU_BATCH = 2**16, 2**26
 
 
 class COCOB(Checked):
@@ -43,54 +42,49 @@ class COCOB(Checked):
 
     def _group_problems(self, group: Group) -> list[str]:
         own = number_problems(positive={name: group[name] for name in ("alpha", "eps")})
+        if not own and group["alpha"] <= 1:
+            own.append(f"alpha must be over 1, not {group['alpha']}")
         return super()._group_problems(group) + own
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         loss = evaluate(closure)
         for group in self.param_groups:
-            rows = []
-            for p, grad in zip(*decayed_gradients(group), strict=True):
-                if not (state := self.state[p]):
-                    state.update({key: torch.zeros_like(p) for key in _KEYS})
-                    state["largest"].fill_(group["eps"])
-                rows.append([p, grad, *(state[key] for key in _KEYS)])
-            for batch in _batches(rows):
-                _bet(group, *map(list, zip(*batch, strict=True)))
+            for weights, grads in _batches(*decayed_gradients(group)):
+                self._bet(group, weights, grads)
         return loss
 
+    def _bet(self, group: Group, weights: list[Tensor], grads: list[Tensor]) -> None:
+        states, alpha = [self.state[p] for p in weights], group["alpha"]
+        for p, state in zip(weights, states, strict=True):
+            if not state:
+                state.update({key: torch.zeros_like(p) for key in _KEYS})
+                state["largest"].fill_(group["eps"])
+        largest, total, reward, pull, old = ([state[key] for state in states] for key in _KEYS)
+        # `total` is G / (alpha - 1) and `pull` S / alpha, which saves two passes over the weights.
+        scratch = torch._foreach_abs(grads)
+        torch._foreach_maximum_(largest, scratch)
+        torch._foreach_add_(total, scratch, alpha=1 / (alpha - 1))
+        torch._foreach_addcmul_(reward, grads, old, value=-1)
+        torch._foreach_clamp_min_(reward, 0)
+        torch._foreach_add_(pull, grads, alpha=-1 / alpha)
+        del scratch  # Each temporary can then take the memory of the last, which is still in the cache.
+        scratch = torch._foreach_maximum(total, largest)
+        torch._foreach_lerp_(scratch, largest, 1 / alpha)  # max(G + L, alpha * L) / alpha
+        bets = torch._foreach_div(pull, scratch)
+        del scratch
+        torch._foreach_addcmul_(bets, bets, torch._foreach_div(reward, largest))
+        torch._foreach_sub_(old, bets)
+        torch._foreach_add_(weights, old, alpha=-group["lr"])
+        for state, bet in zip(states, bets, strict=True):
+            state["bet"] = bet
 
-def _batches(rows: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
-    """Cut large tensors on the CPU into pieces, so that a step's 15 passes read memory once."""
-    whole = []
-    for row in rows:
-        weight = row[0]
-        if weight.is_cpu and weight.numel() > 2 * _PIECE and not hasattr(weight, "full_tensor"):
-            size = max(1, _PIECE * torch.get_num_threads() * len(weight) // weight.numel())
-            yield from ([list(pieces)] for pieces in zip(*(t.split(size) for t in row), strict=True))
-        else:
-            whole.append(row)
-    if whole:
-        yield whole
 
-
-def _bet(group: Group, *columns: list[Tensor]) -> None:
-    weights, grads, largest, total, reward, pull, bet = columns
-    sizes = torch._foreach_abs(grads)
-    torch._foreach_maximum_(largest, sizes)
-    torch._foreach_add_(total, sizes)
-    del sizes
-    torch._foreach_addcmul_(reward, grads, bet, value=-1)
-    torch._foreach_clamp_min_(reward, 0)
-    torch._foreach_sub_(pull, grads)
-    # max(G + L, alpha * L) = max(G - (alpha - 1) * L, 0) + alpha * L
-    divisors = torch._foreach_add(total, largest, alpha=1 - group["alpha"])
-    torch._foreach_clamp_min_(divisors, 0)
-    torch._foreach_add_(divisors, largest, alpha=group["alpha"])
-    torch._foreach_mul_(divisors, largest)
-    changes = torch._foreach_add(largest, reward)
-    torch._foreach_mul_(changes, pull)
-    torch._foreach_div_(changes, divisors)
-    torch._foreach_sub_(changes, bet)
-    torch._foreach_add_(bet, changes)
-    torch._foreach_add_(weights, changes, alpha=group["lr"])
+def _batches(weights: list[Tensor], grads: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Few enough weights at a time to stay in a CPU's cache, or to keep a GPU's temporaries small."""
+    first = size = 0
+    for end, weight in enumerate(weights, start=1):
+        size += weight.numel()
+        if end == len(weights) or size >= (_CPU_BATCH if weight.is_cpu else _GPU_BATCH):
+            yield weights[first:end], grads[first:end]
+            first, size = end, 0

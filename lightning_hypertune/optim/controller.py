@@ -61,6 +61,10 @@ class Controller:
         # The learner's memory: a mean of M's gradients, and a mean or a sum of their squares.
         self._moments: list[Tensor] = []
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS}
+
     def freeze(self) -> Self:
         """Stop learning. Steps then need no extra passes for it."""
         if self.matrix is None:
@@ -132,7 +136,7 @@ class Controller:
     def state_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
-            "settings": {name: getattr(self, name) for name in _SETTINGS},
+            "settings": self.settings,
             "form": self._form,
             "updates": self.updates,
             "tensors": [] if self.matrix is None else [t.clone() for t in (self.matrix, *self._moments)],

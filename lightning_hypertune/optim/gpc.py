@@ -24,8 +24,9 @@ class GPC(MetaOptimizer):
         normalise: Whether d is the gradient over its root mean square, as in Adam, or the gradient itself.
         clip: The greatest norm of a gradient.
         replay: Whether the rollout runs its batches again, for fresh gradients to differentiate. That
-            needs `observe`, and about 3 * rollout - 2 more passes a step. Without it the rollout uses the
-            stored d, and takes the step's own gradient for that at its end, which is exact for a rollout of 1.
+            needs `observe`, `rollout` more gradients and `rollout` - 1 Hessian products a step. Without it
+            the rollout uses the stored d, and takes the step's own gradient for that at its end, which is
+            exact for a rollout of 1.
         weight_decay: Adds weight_decay * x to the gradient.
         buffers: `model.buffers()`, to keep replayed batches out of them. Lightning needs none.
     """

@@ -38,7 +38,7 @@ class _Through(torch.autograd.Function):
         return value(vector)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         return ctx.vjp(cotangent), None, None
 
 

@@ -25,9 +25,9 @@ class Wrapper(Checked):
         # This makes torch's tables of hooks. `Optimizer.__init__` would replace the groups too.
         self.__setstate__({})
 
-    param_groups = property(lambda self: self.base.param_groups)  # type: ignore[assignment]
-    state = property(lambda self: self.base.state)  # type: ignore[assignment]
-    defaults = property(lambda self: self.base.defaults)  # type: ignore[assignment]
+    param_groups = property(lambda self: self.base.param_groups)
+    state = property(lambda self: self.base.state)
+    defaults = property(lambda self: self.base.defaults)
 
     def add_param_group(self, param_group: Group) -> None:
         self.base.add_param_group(param_group)

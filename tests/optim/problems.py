@@ -12,7 +12,7 @@ MAKERS = {
     "mechanic": lambda params: optim.Mechanic(torch.optim.AdamW(params, 1.0), start=1e-2),
     "samuel": lambda params: optim.SAMUEL(torch.optim.Adam(params, 0.01), factors=[0.3, 3.0], restart=7),
     "prodigy": lambda params: optim.Prodigy(params, d0=1e-3),
-    "dadapt": lambda params: optim.DAdaptAdam(params, d0=1e-2),
+    "dadapt": lambda params: optim.DAdaptAdam(params, d0=1e-2, growth_rate=1.02),
     "schedule_free": lambda params: optim.ScheduleFreeAdamW(params, 0.05),
     "gpc": lambda params: optim.GPC(params, 0.02, controller=optim.Controller(3)),
 }

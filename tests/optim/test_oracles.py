@@ -51,9 +51,9 @@ def test_dog_and_its_average(kind, sizes):
     follows(model, optimizer, oracle, 0.99)
 
 
-@pytest.mark.parametrize("piece", [2**15, 2])
-def test_cocob(piece, monkeypatch):
-    monkeypatch.setattr(cocob, "_PIECE", piece)
+@pytest.mark.parametrize("batch", [1000, 10])
+def test_cocob(batch, monkeypatch):
+    monkeypatch.setattr(cocob, "_CPU_BATCH", batch)
 
     def oracle(x):
         x0, largest, total, reward, pull = x, torch.full_like(x, EPS), 0, 0, 0

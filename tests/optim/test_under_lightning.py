@@ -15,8 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_hypertune import FSDP2Strategy, SetupError, STNCallback, optim
-from lightning_hypertune.callbacks.optimizer_support import OptimizerSupport
+from lightning_hypertune import FSDP2Strategy, OptimizerSupport, SetupError, STNCallback, optim
 from lightning_hypertune.knobs.decay import WeightDecay
 
 REPLAYING = {
