@@ -6,10 +6,12 @@ defaults:
   - optimizer: own
   - strategy: single
   - logger: csv
+  - search: none
   - recipe: digits
 
 seed: 0
-monitor: val_loss  # The checkpoint with the lowest value of this is kept as the best, and tested.
+monitor: val_loss  # The logged value that picks the best checkpoint, and the best trial of a search.
+direction: null  # minimize or maximize. With null a run minimises, and a search goes by the monitor's name.
 resume: null  # A checkpoint to carry on from.
 from_data: {}  # Model arguments that are read from the data module, as {argument: attribute}.
 
@@ -27,6 +29,36 @@ tuner:
   bounds: null
   holdout: null
   monitor: null
+
+# Greedy layer-wise pretraining of sigmoid layers, before the fit.
+pretraining:
+  method: none  # or autoencoder, rbm
+  layers: null
+  epochs: 10
+  lr: 3e-3
+  batch_size: 64
+  examples: 50000
+
+# The options of search=grid, random, gp, tpe, tpe_hyperband and focused. null leaves the default.
+search:
+  space: {}  # '+search.space.model.lr={low:1e-4,high:1e-2,log:true}' '+search.space.model.width=[64,128]'
+  auto: null  # Search around the configured width, depth, batch size and rate. By default, if space is empty.
+  queue: []  # Settings to try first: 'search.queue=[{model.lr:0.003}]'
+  trials: null
+  timeout: null  # Seconds.
+  prune: null
+  first_rung: null
+  patience: null
+  plateau: null
+  folds: null
+  points: null
+  screen: null
+  screen_candidates: null
+  screen_keep: null
+  max_failures: null
+  storage: null  # A SQLite file or a database URL. By default study.db in the run's folder.
+  name: ${hydra:runtime.choices.recipe}
+  ignore: [data.dir, data.url, data.num_workers]  # Settings that may differ between workers and resumes.
 
 # Lightning's Trainer. Add any other of its arguments with a plus: +trainer.profiler=simple
 trainer:

@@ -1,12 +1,14 @@
-"""The `hypertune` command: Hydra composes a configuration, and `experiment.run` runs it."""
+"""The `hypertune` command: Hydra composes a configuration, and `experiment` or `searching` runs it."""
 
 import logging
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -14,11 +16,12 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lightning_hypertune.recipes.files import DataError
 
-from .configuration import ConfigError, resolve
+from .configuration import ConfigError, key_of, repeat, resolve
+from .credentials import PASSWORD_VARIABLE, split_password
 from .errors import SetupError
 from .experiment import run
 
@@ -37,12 +40,39 @@ OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
 
 
 def main() -> None:
+    OmegaConf.register_new_resolver("repeat", repeat, replace=True)
+    sys.argv[1:] = map(_without_password, sys.argv[1:])
     if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
         # Overrides must stand side by side.
         overrides = (index for index, word in enumerate(sys.argv) if index and "=" in word and word[0] != "-")
         place = next(overrides, len(sys.argv))
         sys.argv[place:place] = OTHER_RANKS
     _job()
+
+
+def _without_password(argument: str) -> str:
+    """Hydra saves and prints the arguments, and W&B uploads them. A password moves to the environment."""
+    key, _, value = argument.partition("=")
+    if key_of(key) != "search.storage" or "://" not in value or "${" in value:
+        return argument
+    url, password = split_password(value[1:-1] if value[0] in "'\"" and value[0] == value[-1] else value)
+    if password is not None:
+        os.environ[PASSWORD_VARIABLE] = password
+    return f"{key}='{url}'"
+
+
+def _unsave_password(config: DictConfig, job: Any) -> None:
+    """By now Hydra has saved what the user's own YAML files say. A reference, as to a variable, can stay."""
+    written: Any = OmegaConf.to_container(config)
+    storage = written["search"].get("storage")
+    if not isinstance(storage, str) or (split := split_password(storage))[1] is None or "${" in split[1]:
+        return
+    saved = [Path(job.runtime.output_dir, job.output_subdir or "", "config.yaml")]
+    saved += [Path(job.sweep.dir, "multirun.yaml")] if job.mode == RunMode.MULTIRUN else []
+    for path in filter(Path.is_file, saved):
+        content = OmegaConf.load(path)
+        OmegaConf.update(content, "search.storage", split[0])
+        OmegaConf.save(content, path)
 
 
 @hydra.main(config_path="pkg://lightning_hypertune.conf", config_name="config", version_base="1.3")
@@ -57,8 +87,16 @@ def _job(config: DictConfig) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     job = HydraConfig.get()
     folder = Path(job.runtime.output_dir)
+    _unsave_password(config, job)
     try:
-        run(resolve(config), folder, multirun=job.mode == RunMode.MULTIRUN)
+        settings = resolve(config)
+        _refuse_idle_options(settings, job.overrides.task)
+        if settings["search"]["method"] is None:
+            run(settings, folder, multirun=job.mode == RunMode.MULTIRUN)
+        else:
+            from .searching import run_search  # A plain run does without Optuna.
+
+            run_search(config, folder, multirun=job.mode == RunMode.MULTIRUN)
     except (ValueError, MisconfigurationException) as error:
         if not _is_refusal(error):
             raise
@@ -68,6 +106,14 @@ def _job(config: DictConfig) -> None:
     if folder != Path.cwd():
         with suppress(OSError):
             folder.rmdir()
+
+
+def _refuse_idle_options(settings: dict[str, Any], overrides: Sequence[str]) -> None:
+    keys = list(map(key_of, overrides))
+    # With `search=none` spelt out, as in a multirun over searches, the user knows.
+    idle = [key for key in keys if key.startswith("search.") and "search" not in keys]
+    if idle and settings["search"]["method"] is None:
+        raise ConfigError(f"{idle[0]} has no effect without a search. Add search=tpe_hyperband, or another.")
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -1,12 +1,12 @@
 """Turning the command line's configuration into objects, with a short message for each mistake in it."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 # The Trainer accepts any type for these, and fails later without naming them.
@@ -25,6 +25,28 @@ class ConfigError(ValueError):
     """The configuration cannot be run as it stands."""
 
 
+def flattened(
+    tree: Mapping[Any, Any], is_leaf: Callable[[str, Any], bool] = lambda *_: False
+) -> dict[str, Any]:
+    """Nested settings by their dotted keys. `is_leaf(key, mapping)` keeps a mapping whole."""
+    leaves: dict[str, Any] = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and value and not is_leaf(str(name), value):
+            leaves |= flattened({f"{name}.{key}": item for key, item in value.items()}, is_leaf)
+        else:
+            leaves[str(name)] = value
+    return leaves
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def repeat(value: Any, times: int) -> ListConfig:
+    """`${repeat:${width},${depth}}` makes a list of widths from two numbers that a search can vary."""
+    return ListConfig([value] * times)
+
+
 def resolve(config: DictConfig) -> dict[str, Any]:
     """Return the configuration as plain lists and dicts, with every interpolation filled in."""
     try:
@@ -37,11 +59,13 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     seed = settings["seed"]
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**32):
         raise ConfigError(f"seed must be an integer from 0 to {2**32 - 1}, or null, not {seed!r}.")
-    for group in ("model", "data", "tuner", "lr_tuner", "optimizer", "logger", "trainer"):
+    for group in ("model", "data", "tuner", "lr_tuner", "optimizer", "logger", "trainer", "pretraining"):
         if not isinstance(settings.get(group), dict):
             raise ConfigError(
                 f"{group}={settings.get(group)} is not a choice here. Set options, as in  {group}.NAME=VALUE."
             )
+    if settings["direction"] not in (None, "minimize", "maximize"):
+        raise ConfigError(f"direction must be minimize or maximize, not {settings['direction']!r}.")
     for name in TRAINER_COUNTS:
         if not isinstance(count := settings["trainer"].get(name), int | None):
             raise ConfigError(f"trainer.{name} must be an integer, not {count!r}.")

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 import wandb
@@ -20,18 +20,23 @@ from .callbacks.recording import warn
 from .configuration import ConfigError, build, build_tuner
 from .optimizer_choice import choose_optimizer
 
+PRETRAINING = "lightning_hypertune.search.Pretraining"
 
-def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
-    """Run the job that `settings` describe, write its files to `folder`, and return its result."""
-    if settings["resume"] is not None and not _is_checkpoint(Path(settings["resume"])):
-        raise ConfigError(
-            f"resume={settings['resume']} is not a checkpoint. Give a run's checkpoints/last.ckpt."
-        )
+
+class Parts(NamedTuple):
+    """What the settings make, short of the Trainer. `callbacks` ends with the `tuners`."""
+
+    model: L.LightningModule
+    data: L.LightningDataModule
+    logger: Logger
+    callbacks: list[Any]
+    tuners: list[Any]
+
+
+def assemble(settings: dict[str, Any]) -> Parts:
     if settings["seed"] is not None:
         L.seed_everything(settings["seed"], workers=True, verbose=False)
     tuners = [tuner for group in ("tuner", "lr_tuner") if (tuner := build_tuner(settings[group]))]
-    # Two tuners of one Trainer share their schedule.
-    tuner = tuners[0] if tuners else None
     data = build("data", settings["data"])
     linked = {argument: _attribute(data, name) for argument, name in settings["from_data"].items()}
     model = build("model", settings["model"], **linked)
@@ -39,13 +44,39 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
     _require_type("data", data, L.LightningDataModule)
     choose_optimizer(model, settings["optimizer"])
     logger = build("logger", settings["logger"])
-    trainer = _build_trainer(settings, folder, logger, tuners)
-    if multirun and internals.restarts_the_script(trainer):
+    callbacks = [build("callback", callback) for callback in settings["trainer"]["callbacks"]]
+    if settings["pretraining"]["method"] != "none":
+        callbacks.append(build("pretraining", {"_target_": PRETRAINING, **settings["pretraining"]}))
+    return Parts(model, data, logger, callbacks + tuners, tuners)
+
+
+def refuse_restarts(trainer: L.Trainer) -> None:
+    """Under --multirun."""
+    if internals.restarts_the_script(trainer):
         raise ConfigError(
             f"--multirun cannot start the ranks of {type(trainer.strategy).__name__}: each would run the "
             "whole sweep again. Use strategy=ddp_spawn, strategy=single or hydra/launcher=slurm, or give "
             "each job its own command."
         )
+
+
+def loggable(settings: dict[str, Any]) -> dict[str, Any]:
+    """A search's options say nothing about one fit, and its storage may have a password."""
+    return {key: value for key, value in settings.items() if key != "search"}
+
+
+def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
+    """Run the job that `settings` describe, write its files to `folder`, and return its result."""
+    if settings["resume"] is not None and not _is_checkpoint(Path(settings["resume"])):
+        raise ConfigError(
+            f"resume={settings['resume']} is not a checkpoint. Give a run's checkpoints/last.ckpt."
+        )
+    model, data, logger, callbacks, tuners = assemble(settings)
+    # Two tuners of one Trainer share their schedule.
+    tuner = tuners[0] if tuners else None
+    trainer = _build_trainer(settings, folder, logger, callbacks)
+    if multirun:
+        refuse_restarts(trainer)
 
     exit_code = 1
     try:
@@ -92,7 +123,7 @@ def _require_type(group: str, built: object, expected: type) -> None:
 
 def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
     try:
-        logger.log_hyperparams(settings)
+        logger.log_hyperparams(loggable(settings))
     except wandb.Error as error:
         raise ConfigError(
             f"W&B did not start: {error}\nRun `wandb login`, or add logger.offline=true."
@@ -126,18 +157,18 @@ class _EarlierBest(L.Callback):
         state["best_k_models"] = {str(best): state["best_model_score"]}
 
 
-def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, tuners: list[Any]) -> L.Trainer:
+def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callbacks: list[Any]) -> L.Trainer:
     options = {
         "_target_": "lightning.pytorch.Trainer",
         "default_root_dir": str(folder),
         **settings["trainer"],
     }
-    callbacks = [build("callback", callback) for callback in options.pop("callbacks")]
-    callbacks += tuners
+    del options["callbacks"]
     if options["enable_checkpointing"]:
         shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
         # The Trainer takes the first of these as the source of its best checkpoint.
-        best = ModelCheckpoint(filename="best", monitor=settings["monitor"], **shared)
+        mode = "max" if settings["direction"] == "maximize" else "min"
+        best = ModelCheckpoint(filename="best", monitor=settings["monitor"], mode=mode, **shared)
         callbacks.insert(0, best)
         if settings["resume"] is not None:
             callbacks.append(_EarlierBest(best, Path(settings["resume"])))

@@ -172,6 +172,11 @@ def test_a_fault_in_the_users_code_keeps_its_traceback(hypertune, tmp_path, caps
     assert "in training_step" in capsys.readouterr().err
 
 
+def test_a_maximised_monitor_keeps_its_highest_checkpoint(hypertune):
+    found = result(hypertune("tuner=none", "direction=maximize"))
+    assert found["val_loss"] > found["last_val_loss"]
+
+
 def test_tensorboard_gets_the_run(hypertune):
     assert list(hypertune("tuner=none", "logger=tensorboard").glob("tensorboard/events.*"))
 
@@ -226,6 +231,27 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("--multirun seed=0,1 strategy=ddp trainer.accelerator=cpu", "strategy=ddp_spawn"),
         ("--multirun seed=0,1 strategy=fsdp trainer.accelerator=cpu", "strategy=single"),
         ("strategy=fsdp trainer.strategy.least_block=0", "least_block=0"),
+        ("direction=up", "minimize or maximize"),
+        ("pretraining.method=rbm", "Name the layers"),
+        ("search.trials=3", "Add search=tpe_hyperband"),
+        ("search=tpe search.trials=0", "trials=0"),
+        ("search=tpe search.auto=false", "nothing to search"),
+        ("search=tpe monitor=val_score", "set direction"),
+        ("search=tpe resume=last.ckpt", "hydra.run.dir"),
+        ("search=tpe +trainer.epochs=3", "max_epochs"),
+        ("search=tpe search.queue=[{model.lr:5}]", "from 0.0003 to 0.03"),
+        ("search=tpe search.storage=nosuchdb://localhost/a", "cannot be opened"),
+        ("search=tpe +search.space.model.lr=0.1", "neither a range nor a list"),
+        ("search=tpe +search.space.model.lr={low:1,hihg:2}", "takes low and high"),
+        ("search=tpe +search.space.model.lr={low:0.0,high:1,log:true}", "search.space.model.lr"),
+        ("search=tpe +search.space.model.dropout={low:0,high:1}", "Write 0.0 and 1.0"),
+        ("search=tpe +search.space.modle.lr=[1,2]", "no such key"),
+        ("search=tpe +search.space.model.widht=[1,2] search.trials=2", "It takes: dropout"),
+        ("search=tpe +search.space.trainer.devices=[1,2]", "same for all trials"),
+        ("search=tpe +search.space.tuner=[none,best]", "tuner/best"),
+        ("search=tpe +search.space.tuner.lr=[0.1] tuner=none", "does not use it"),
+        ("search=tpe +search.space.model.lr=[0.1] optimizer=dog", "search optimizer.lr"),
+        ("--multirun search=tpe strategy=ddp trainer.accelerator=cpu", "strategy=ddp_spawn"),
     ],
 )
 def test_a_mistake_gets_a_short_message(hypertune, capsys, arguments, message):

@@ -1,0 +1,2 @@
+# Explore everything, then spend the rest on the three to five parameters that matter.
+method: focused

@@ -1,0 +1,2 @@
+# Bayesian optimisation with a Gaussian process.
+method: gp

@@ -1,0 +1,2 @@
+# Every combination, with search.points values from each range.
+method: grid

@@ -1,0 +1,2 @@
+# One run.
+method: null

@@ -1,0 +1,2 @@
+# TPE, with Hyperband to stop weak trials early.
+method: tpe_hyperband
