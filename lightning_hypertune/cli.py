@@ -53,19 +53,30 @@ def main() -> None:
 def _without_password(argument: str) -> str:
     """Hydra saves and prints the arguments, and W&B uploads them. A password moves to the environment."""
     key, _, value = argument.partition("=")
-    if key_of(key) != "search.storage" or "://" not in value or "${" in value:
+    if key_of(key) != "search.storage" or "://" not in value:
         return argument
     url, password = split_password(value[1:-1] if value[0] in "'\"" and value[0] == value[-1] else value)
+    if password is not None and _is_reference(password):
+        return argument
     if password is not None:
         os.environ[PASSWORD_VARIABLE] = password
     return f"{key}='{url}'"
 
 
+def _is_reference(password: str) -> bool:
+    """Such as `${oc.env:NAME}`, which Hydra saves as it is written."""
+    return password.startswith("${") and password.endswith("}")
+
+
 def _unsave_password(config: DictConfig, job: Any) -> None:
-    """By now Hydra has saved what the user's own YAML files say. A reference, as to a variable, can stay."""
+    """By now Hydra has saved what the user's own YAML files say."""
     written: Any = OmegaConf.to_container(config)
     storage = written["search"].get("storage")
-    if not isinstance(storage, str) or (split := split_password(storage))[1] is None or "${" in split[1]:
+    if (
+        not isinstance(storage, str)
+        or (split := split_password(storage))[1] is None
+        or _is_reference(split[1])
+    ):
         return
     saved = [Path(job.runtime.output_dir, job.output_subdir or "", "config.yaml")]
     saved += [Path(job.sweep.dir, "multirun.yaml")] if job.mode == RunMode.MULTIRUN else []

@@ -4,8 +4,8 @@ import re
 from urllib.parse import unquote
 
 PASSWORD_VARIABLE = "HYPERTUNE_STORAGE_PASSWORD"
-# The password runs to the last @, since people forget to escape those in it.
-_BEFORE_HOST = re.compile(r"(\w://[^:/]*):(.*)@")
+# The password runs to the last @, which people forget to escape. The user may be one of Hydra's `${a:b}`.
+_BEFORE_HOST = re.compile(r"(\w://(?:\$\{[^}]*\}|[^:/])*+):(.*)@")
 _IN_QUERY = re.compile(r"(?<=[?&])password=([^&]*)&?")
 
 

@@ -24,6 +24,7 @@ class Database:
 
     Attributes:
         url: The address without its password.
+        has_lock: Whether `lock` excludes other workers. It does for SQLite and PostgreSQL.
         retry: Queues a lost trial's setting again, once.
     """
 
@@ -47,6 +48,7 @@ class Database:
         if url.get_backend_name() == "postgresql" and "connect_timeout" not in url.query:
             arguments["connect_timeout"] = 15
         self.url = url.render_as_string()
+        self.has_lock = url.get_backend_name() in ("sqlite", "postgresql")
         self.retry = RetryHeartbeatStaleTrialCallback(max_retry=1)
         # A server may drop a connection that idles through a long epoch.
         settings: dict[str, Any] = {"connect_args": arguments, "pool_pre_ping": self._file is None}
@@ -67,13 +69,13 @@ class Database:
     def lock(self) -> Iterator[None]:
         """One worker at a time. Otherwise two could both make the tables, or both take the last trial.
 
-        The lock ends with its process. Only SQLite and PostgreSQL have one.
+        The lock ends with its process.
         """
         if self._file:
             with closing(sqlite3.connect(f"{self._file}.lock", timeout=_DAY)) as connection:
                 connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
                 yield
-        elif self._engine.name == "postgresql":
+        elif self.has_lock:
             with self._engine.begin() as transaction:
                 transaction.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_LOCK_KEY)))
                 yield

@@ -111,14 +111,16 @@ class Records:
         return min(complete, key=lambda t: (sign * t.values[0], t.datetime_complete), default=None)
 
     def recover(self) -> None:
-        """Queue again the trials of workers that died.
+        """Under the lock: queue again the trials of workers that died.
 
         A dead process on this machine is noticed at once, and any other when its heartbeat is overdue.
         """
         optuna.storages.fail_stale_trials(self.study)
         storage = self.database.storage
         for trial in self.trials(TrialState.RUNNING):
-            if _has_died(trial.user_attrs.get("worker", {})):
+            # A worker signs its trial before it lets go of the lock.
+            worker = trial.user_attrs.get("worker")
+            if _has_died(worker) if worker else self.database.has_lock:
                 study_id = storage.get_study_id_from_name(self._options.name)
                 trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
                 with suppress(UpdateFinishedTrialError):
@@ -155,7 +157,7 @@ def this_worker() -> dict[str, Any]:
 
 
 def _has_died(worker: Mapping[str, Any]) -> bool:
-    if os.name != "posix" or not worker or worker != this_worker() | {"pid": worker["pid"]}:
+    if os.name != "posix" or worker != this_worker() | {"pid": worker["pid"]}:
         return False
     try:
         os.kill(worker["pid"], 0)

@@ -128,6 +128,11 @@ def test_hydra_reads_an_override_back(value):
     assert read == value and type(read) is type(value)
 
 
+def test_a_url_without_a_password_is_left_alone():
+    for url in ("postgresql://${oc.env:USER}@db:5432/a", "sqlite:///C:/me@home/a.db", "postgresql://db:1/a"):
+        assert split_password(url) == (url, None)
+
+
 @QUICK
 @given(st.text("xyz@:/#?=${}'", min_size=1, max_size=8))
 def test_a_password_is_taken_out_of_a_url(password):

@@ -43,6 +43,11 @@ def test_a_killed_search_resumes_with_no_trial_lost(tmp_path):
     assert trials[0].user_attrs["worker"]["pid"] != os.getpid() and (folder / "study.db").exists()
 
 
+def test_a_trial_whose_worker_died_as_it_took_it_is_not_waited_for(resume, tmp_path):
+    optuna.load_study(study_name="search", storage=f"sqlite:///{tmp_path}/study.db").ask()
+    assert states(resume(trials=2)) == ["complete", "fail", "complete"]
+
+
 def test_ctrl_c_ends_the_search_and_its_trial_is_tried_again(tmp_path):
     class Interrupted(Scripted):
         def training_step(self, batch, index):
