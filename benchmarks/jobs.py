@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lightning_hypertune import ImplicitCallback, Schedule, ScheduleReplay, STNCallback
+from lightning_hypertune import ImplicitCallback, LearningRateCallback, Schedule, ScheduleReplay, STNCallback
 from lightning_hypertune.implicit.estimator import METHODS as IMPLICIT_METHODS
 
 from .runs import KeepBest, score, train
@@ -31,6 +31,19 @@ TUNERS: dict[str, dict[str, Any]] = {
     "delta_stn": {"paper": True},
 }
 Result = dict[str, Any]
+# A tuned fit is run anew when this code changes.
+_MOVES_KNOBS = (
+    "stn/*.py",
+    "knobs/stepper.py",
+    "knobs/decay.py",
+    "knobs/knob.py",
+    "knobs/memorising.py",
+    "knobs/likelihood.py",
+    "implicit/estimator.py",
+    "callbacks/pacing.py",
+    "callbacks/loop.py",
+)
+_MOVES_THE_RATE = ("optim/hypergradient.py", "optim/step_probe.py", "callbacks/rate_tuners.py")
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,14 @@ class Job:
     tuner: dict[str, Any] | None = None
     replay: dict[str, Any] | None = None
     kept: bool = False
+    lr_tuner: dict[str, Any] | None = None
 
     def callbacks(self) -> list[Any]:
+        return self._knob_callbacks() + (
+            [] if self.lr_tuner is None else [LearningRateCallback(**self.lr_tuner)]
+        )
+
+    def _knob_callbacks(self) -> list[Any]:
         if self.replay is not None:
             return [ScheduleReplay(Schedule.from_state_dict(self.replay))]
         if self.tuner is None:
@@ -78,25 +97,16 @@ def parser(description: str | None, tasks: Sequence[str], seeds: int = 3) -> arg
 
 
 @cache
-def _method_version() -> str:
-    """Changes with the code that decides where the knobs go."""
-    package = ROOT / "lightning_hypertune"
-    deciding = [
-        "knobs/stepper.py",
-        "knobs/decay.py",
-        "knobs/knob.py",
-        "knobs/memorising.py",
-        "implicit/estimator.py",
-        "callbacks/pacing.py",
-        "callbacks/loop.py",
-    ]
-    paths = sorted([*package.glob("stn/*.py"), *(package / name for name in deciding)])
+def _version(*patterns: str) -> str:
+    paths = sorted(path for pattern in patterns for path in (ROOT / "lightning_hypertune").glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _key(options: argparse.Namespace, job: Job) -> str:
-    version = "" if job.tuner is None else _method_version()
-    fields = {name: value for name, value in asdict(job).items() if name != "kept"}
+    version = "" if job.tuner is None else _version(*_MOVES_KNOBS)
+    if job.lr_tuner is not None:
+        version += f"{job.lr_tuner}{_version(*_MOVES_THE_RATE)}"
+    fields = {name: value for name, value in asdict(job).items() if name not in ("kept", "lr_tuner")}
     key = json.dumps([fields, TASKS[job.task].epochs, options.accelerator, version], sort_keys=True)
     return f"{job.task}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
@@ -110,7 +120,7 @@ def _run(options: argparse.Namespace, job: Job) -> None:
     callbacks, best = job.callbacks(), KeepBest()
     trainer, _ = train(job.task, options.data, options.accelerator, job.seed, [*callbacks, best], **job.model)
     result: Result = {**score(trainer, best), "steps": trainer.global_step}
-    if job.tuner is not None:
+    if job.tuner is not None or job.lr_tuner is not None:
         result["schedule"] = callbacks[0].schedule.state_dict()
     if job.kept:
         with KEPT.open("a") as file:

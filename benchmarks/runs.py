@@ -27,6 +27,7 @@ class KeepBest(L.Callback):
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         loss = trainer.callback_metrics["val_loss"].item()
+        loss = math.inf if math.isnan(loss) else loss
         if loss < self.loss or not self.weights:
             self.loss, self.weights = loss, copy.deepcopy(pl_module.state_dict())
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -19,10 +20,12 @@ SAMPLERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomS
 SEED = 100
 
 
-def knobs_of(options: argparse.Namespace, task: str) -> tuple[dict[str, Scale], dict[str, float]]:
+def knobs_of(
+    options: argparse.Namespace, task: str, **model: Any
+) -> tuple[dict[str, Scale], dict[str, float]]:
     """The ranges and first values that the tuner has on a task."""
     (tuner,) = Job(task, SEED, tuner={}).callbacks()
-    train(task, options.data, options.accelerator, SEED, [tuner, StopAtOnce()])
+    train(task, options.data, options.accelerator, SEED, [tuner, StopAtOnce()], **model)
     return {
         name: Scale(*fields) for name, fields in tuner.state_dict()["loop"]["scales"].items()
     }, tuner.values
@@ -41,9 +44,21 @@ class _Pruning(KeepBest):
             trainer.should_stop = self.pruned = True
 
 
-def search(options: argparse.Namespace, task: str, sampler: str) -> None:
-    """Store each trial's values, cost in steps and scores. The author's setting is tried first."""
-    scales, authored = knobs_of(options, task)
+def search(
+    options: argparse.Namespace,
+    task: str,
+    sampler: str,
+    model: dict[str, Any] | None = None,
+    rates: Scale | None = None,
+) -> None:
+    """Store each trial's values, cost in steps and scores. The author's setting is tried first.
+
+    With `rates`, the learning rate of the optimizer that `model` names is searched too.
+    """
+    model = model or {}
+    scales, authored = knobs_of(options, task, **model)
+    if rates is not None:
+        scales["lr"], authored["lr"] = rates, model["lr"]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     epochs = TASKS[task].epochs
     study = optuna.create_study(
@@ -59,8 +74,10 @@ def search(options: argparse.Namespace, task: str, sampler: str) -> None:
 
     def objective(trial: optuna.Trial) -> float:
         values = {name: scale.value(trial.suggest_float(name, 0, 1)) for name, scale in scales.items()}
-        best, callbacks = _Pruning(trial), Job(task, SEED, replay=schedule_of(values)).callbacks()
-        trainer, _ = train(task, options.data, options.accelerator, SEED, [*callbacks, best])
+        best, job = _Pruning(trial), job_of(task, SEED, values, model)
+        trainer, _ = train(
+            task, options.data, options.accelerator, SEED, [*job.callbacks(), best], **job.model
+        )
         trials.append({"values": values, "steps": trainer.global_step, "val_loss": best.loss})
         if best.loss <= min(earlier["val_loss"] for earlier in trials):
             trials[-1]["test_loss"] = score(trainer, best)["test_loss"]
@@ -69,12 +86,22 @@ def search(options: argparse.Namespace, task: str, sampler: str) -> None:
         return best.loss
 
     study.optimize(objective, TASKS[task].trials)
-    KEPT.with_name(f"{task}-{sampler}.json").write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
+    _path(task, sampler, model).write_text("[\n" + ",\n".join(map(json.dumps, trials)) + "\n]\n")
 
 
-def stored(task: str, sampler: str) -> list[dict[str, Any]] | None:
+def job_of(task: str, seed: int, values: dict[str, float], model: dict[str, Any]) -> Job:
+    knobs = {name: value for name, value in values.items() if name != "lr"}
+    rate = {"lr": values["lr"]} if "lr" in values else {}
+    return Job(task, seed, model | rate, replay=schedule_of(knobs), kept=True)
+
+
+def _path(task: str, sampler: str, model: dict[str, Any] | None) -> Path:
+    return KEPT.with_name("-".join([task, *([model["optimizer"]] if model else []), sampler]) + ".json")
+
+
+def stored(task: str, sampler: str, model: dict[str, Any] | None = None) -> list[dict[str, Any]] | None:
     """A trial has a `test_loss` if it had the best validation loss so far."""
-    path = KEPT.with_name(f"{task}-{sampler}.json")
+    path = _path(task, sampler, model)
     return json.loads(path.read_text()) if path.exists() else None
 
 

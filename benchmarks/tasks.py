@@ -32,8 +32,8 @@ class Task:
 class PatchTransformer(Classifier):
     """Reads a 28 x 28 image as four patches, with torch's default dropout and AdamW's default decay."""
 
-    def __init__(self) -> None:
-        super().__init__(10, "adamw", 2e-3, 0.01, "cosine")
+    def __init__(self, optimizer: str = "adamw", lr: float = 2e-3, weight_decay: float = 0.01) -> None:
+        super().__init__(10, optimizer, lr, weight_decay, "cosine")
         self.embed = nn.Conv2d(1, 64, 14, 14)
         self.places = nn.Parameter(0.02 * torch.randn(4, 64))
         layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)

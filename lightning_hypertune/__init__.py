@@ -1,6 +1,8 @@
 """Tune dropout, weight decay and augmentation in one Lightning run."""
 
 from .callbacks.implicit import ImplicitCallback
+from .callbacks.learning_rate import LearningRateCallback
+from .callbacks.optimizer_support import OptimizerSupport
 from .callbacks.replay import ScheduleReplay
 from .callbacks.stn import STNCallback
 from .errors import SetupError
@@ -15,6 +17,8 @@ __all__ = [
     "FSDP2Strategy",
     "ImplicitCallback",
     "Knob",
+    "LearningRateCallback",
+    "OptimizerSupport",
     "STNCallback",
     "Schedule",
     "ScheduleReplay",

@@ -1,30 +1,24 @@
-"""What tuning and replay share: putting knobs on a model, recording them, and taking them off."""
+"""What all callbacks that set knobs share: checking the Trainer, noting values, and cleaning up."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import count
-from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, jit, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from ..errors import refuse
-from ..knobs.harness import Harness
 from ..knobs.knob import Knob
 from ..knobs.panel import Panel
+from ..report.names import DISPLACEMENT_SCALE
 from ..report.schedule import Schedule
 from . import internals
 from .ranks import starting
 from .reporting import log_round
 from .sharding import Sharding
-from .side_passes import SidePasses
 from .spawning import SpawnableCallback
-from .training_data import WorkerLink
-
-_MOST_ATTEMPTS = 5
 
 
 def strategy_problems(strategy: Any, works_sharded: bool) -> list[str]:
@@ -46,51 +40,27 @@ def strategy_problems(strategy: Any, works_sharded: bool) -> list[str]:
     return [f"the strategy ({name}) is not supported; use one device or strategy='ddp'{others}"]
 
 
-def trainer_problems(trainer: Trainer, module: LightningModule) -> list[str]:
-    """What no knob can be set under."""
-    problems = []
-    if "dataloader_iter" in internals.parameters_of(module, "training_step"):
-        problems.append("training_step takes dataloader_iter, so a batch cannot be run twice; take `batch`")
-    if sum(isinstance(callback, KnobCallback) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-        problems.append("the Trainer has two callbacks that set knobs; keep one of them")
-    return problems
-
-
-def model_problems(trainer: Trainer, module: LightningModule) -> list[str]:
-    """Likewise, once the model and its optimizer are made."""
-    problems = Sharding(module).problems(trainer)
-    if len(trainer.optimizers) != 1:
-        problems.append(
-            f"the module has {len(trainer.optimizers)} optimizers; use one, with parameter groups"
-        )
-    scripted = [
-        path
-        for path, layer in module.named_modules()
-        if isinstance(layer, jit.ScriptModule)
-        and (any(p.requires_grad for p in layer.parameters()) or (layer.training and list(layer.buffers())))
-    ]
-    if scripted:
-        problems.append(
-            f"{scripted[0]} is TorchScript, whose weights cannot be swapped; script it after the fit"
-        )
-    return problems
+def optimizer_problems(trainer: Trainer) -> list[str]:
+    count = len(trainer.optimizers)
+    return [] if count == 1 else [f"the module has {count} optimizers; use one, with parameter groups"]
 
 
 class KnobCallback(SpawnableCallback):
-    """Subclasses choose the knobs in `_begin`, and move them in `_before_step`.
+    """A subclass has a `_panel` of knobs while it runs.
 
     Attributes:
         schedule: The values of the knobs at each optimizer step.
     """
 
     _works_sharded = True
+    # A Trainer may have one callback for each.
+    _sets = "knobs"
 
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
         super().__init__(own_knobs)
         self.schedule = Schedule()
         self._cleanup = ExitStack()
         self._panel: Panel | None = None
-        self._link: WorkerLink | None = None
 
     @property
     def values(self) -> dict[str, float]:
@@ -110,33 +80,14 @@ class KnobCallback(SpawnableCallback):
         self._stop_sharing(trainer)
         with starting(trainer):
             problems = strategy_problems(trainer.strategy, self._works_sharded)
-            self._refuse(problems + trainer_problems(trainer, pl_module))
+            self._refuse(problems + self._trainer_problems(trainer))
         self._prepare(trainer)
-        if in_dataset := [knob for knob in self._own_knobs if knob.in_dataset]:
-            self._link = WorkerLink(in_dataset)
-            self._cleanup.enter_context(internals.training_loader_changed(trainer, self._link.connect))
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with starting(trainer):
-            self._refuse(model_problems(trainer, pl_module))
-        waited = count(1)
-        announce = trainer.strategy.on_train_batch_start
-
-        # The strategy's hook runs after the module's, which may prepare what training_step needs.
-        def on_batch(batch: Any, batch_idx: int) -> None:
-            announce(batch, batch_idx)
-            if self._panel is None:
-                self._try_to_begin(trainer, batch, batch_idx, next(waited))
-            if self._panel is not None:
-                self._before_step(trainer, self._panel, batch, batch_idx)
-
-        self._cleanup.enter_context(internals.overridden(trainer.strategy, on_train_batch_start=on_batch))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._panel is not None:
             self._record(trainer)
             self._finish(trainer, self._panel)
-        self._release()
+        self._end(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -159,37 +110,32 @@ class KnobCallback(SpawnableCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._panel is not None:
             self.schedule.append(trainer.global_step, self._panel.values)
-        self._release()
+        self._end(trainer)
 
     def _prepare(self, trainer: Trainer) -> None:
         """Runs before Lightning asks for the training loader."""
 
-    def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
-        raise NotImplementedError
-
-    def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
-        raise NotImplementedError
-
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         """Runs after the last step of a fit that ended well."""
 
-    def _try_to_begin(self, trainer: Trainer, batch: Any, batch_idx: int, attempt: int) -> None:
-        # Lazy layers get their weights from the first real step, with that step's random state.
-        if attempt == 1 and _awaits_weights(trainer):
-            return
-        module, device = trainer.lightning_module, trainer.strategy.root_device
-        with starting(trainer) as ranks:
-            harness = Harness(module, trainer.optimizers[0], device, self._cleanup)
-            scratch = self._cleanup.enter_context(TemporaryDirectory())
-            passes = SidePasses(trainer, ranks, harness, scratch, type(self).__name__)
-            with passes.sandbox.watch.keeping_backups():
-                # A step may return None to skip its batch.
-                if attempt < _MOST_ATTEMPTS and not passes.gives_gradient(batch, batch_idx):
-                    return
-                self._panel = panel = self._begin(trainer, passes, batch, batch_idx)
-            knobs = {name: (float(knob.get()), knob.scale) for name, knob in panel.knobs.items()}
-            self._refuse(_disagreements(ranks.gather(knobs)))
-            self._record(trainer)
+    def _peers(self, trainer: Trainer) -> list["KnobCallback"]:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        return [other for other in callbacks if isinstance(other, KnobCallback) and other is not self]
+
+    def _trainer_problems(self, trainer: Trainer) -> list[str]:
+        if any(peer._sets == self._sets for peer in self._peers(trainer)):
+            return [f"the Trainer has two callbacks that set {self._sets}; keep one of them"]
+        return []
+
+    def _whole_schedule(self, trainer: Trainer) -> Schedule:
+        """This callback's knobs and its peer's, with the learning rate last."""
+        both = sorted([self, *self._peers(trainer)], key=lambda callback: callback._sets != "knobs")
+        return both[0].schedule.joined(both[-1].schedule) if len(both) > 1 else self.schedule
+
+    def _end(self, trainer: Trainer) -> None:
+        # In this order, since a checkpoint holds each callback's own knobs only.
+        self._release()
+        self.schedule = self._whole_schedule(trainer)
 
     def _refuse(self, problems: Sequence[str]) -> None:
         refuse(f"{type(self).__name__} cannot start", problems)
@@ -198,44 +144,10 @@ class KnobCallback(SpawnableCallback):
         self._panel = None
         self._cleanup.close()
 
-    def _harness_real_steps(self, trainer: Trainer, harness: Harness) -> None:
-        """Wrap the strategy's methods, so that the module stays as it can be copied, pickled and compiled."""
-        real_step, real_backward = trainer.strategy.training_step, trainer.strategy.backward
-
-        def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            with harness.forward():
-                return real_step(harness.augmented(batch), *args, **kwargs)
-
-        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            with harness.calls.active():
-                return real_backward(
-                    harness.penalised(loss, 1 / trainer.accumulate_grad_batches), *args, **kwargs
-                )
-
-        self._cleanup.enter_context(
-            internals.overridden(trainer.strategy, training_step=training_step, backward=backward)
-        )
-
     def _record(self, trainer: Trainer, diagnostics: Mapping[str, float] | None = None) -> None:
         assert self._panel is not None
         values: Mapping[str, float] = self._panel.values
         self.schedule.append(trainer.global_step, values)
-        if self._link is not None:
-            self._link.send()
-        log_round(trainer, values, diagnostics or {})
-
-
-def _disagreements(by_rank: Sequence[Mapping[str, Any]]) -> list[str]:
-    """`by_rank` has each rank's start and range for each knob."""
-    first, *others = by_rank
-    return [
-        f"the knob {name} has another start or range on rank {rank} than on rank 0; build the model "
-        "and the callback with the same arguments on every rank"
-        for rank, knobs in enumerate(others, start=1)
-        for name in {**first, **knobs}
-        if first.get(name) != knobs.get(name)
-    ][:8]
-
-
-def _awaits_weights(trainer: Trainer) -> bool:
-    return any(nn.parameter.is_lazy(p) for p in trainer.lightning_module.state_dict(keep_vars=True).values())
+        # That scale changes on every step.
+        if DISPLACEMENT_SCALE not in values or not trainer.global_step % max(1, trainer.log_every_n_steps):  # type: ignore[attr-defined]
+            log_round(trainer, values, diagnostics or {})

@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 from typing import Any, Protocol
 
+import torch
+from torch import Tensor
+
 from ..errors import refuse
 from ..implicit.estimator import CurvedObjective
+from ..knobs.likelihood import Strain, overconfidence
 from ..knobs.memorising import Memorising
 from ..knobs.panel import Panel
 from ..knobs.scale import Scale
-from ..knobs.stepper import Stepper
+from ..knobs.stepper import Signs, Stepper
 from .curvature import Curved
 from .migration import upgraded
 from .options import Options
@@ -18,6 +22,8 @@ from .round import Round, Sources
 
 # The papers' 0.01 on a logit is this share of a range, at the middle of it.
 _PAPER_LR = 0.0025
+# The share of a run that rounds wait for a tuned learning rate, at most.
+_LONGEST_WAIT = 0.2
 _COUNTERS = ("rounds", "skipped_rounds", "_next_round", "_last_step", "_peak_rate")
 
 
@@ -55,7 +61,11 @@ class TuningLoop:
         self.estimator = estimator
         self.diagnostics: dict[str, float] = {}
         self._stepper = Stepper(panel, steadied=not options.paper)
-        self._memorising = Memorising()
+        self._memorising, self._strain = Memorising(), Strain()
+        # Those of a round whose real step is under way.
+        self.logit_sums: Tensor | None = None
+        # The last round's three cross-entropies. They come off the device with the next round's numbers.
+        self._unread = torch.full((3,), torch.nan, device=sources.passes.device)
         self.rounds = 0
         self.skipped_rounds = 0
         self._next_round = trainer.global_step + pacing.warm_up()
@@ -98,17 +108,43 @@ class TuningLoop:
         lr = self._knob_lr(step)
         for tensor_knob in self._options.tensors:
             tensor_knob.step(lr)
-        positions = self._stepper.step(self._panel.positions, hypergradient, lr, self._memorised(objective))
+        signs = Signs() if paper else self._signs(objective)
+        positions = self._stepper.step(self._panel.positions, hypergradient, lr, signs)
         self.estimator.follow(self._panel.positions, positions)
         self._panel.move(positions)
         return True
 
-    def _memorised(self, round: Round) -> float:
-        losses = round.losses
-        round.average([losses])
-        self._memorising.observe(*losses.tolist())
+    def adopt_rate(self, factor: float, settled: bool) -> bool:
+        """Fit the range of weight decay to a tuned learning rate. Returns whether rounds may begin."""
+        step, panel = self._trainer.global_step, self._panel
+        if not settled and self._pacing.progress(step) < _LONGEST_WAIT:
+            return False
+        decay = self._sources.passes.harness.decay
+        decay.multiplier = factor
+        ranges = {knob.name: knob.scale for knob in decay.find(self._pacing.horizon(0))[0]}
+        for index, group in enumerate(panel.groups):
+            if all(k.name in ranges and not self._options.selection.is_bounded(k.name) for k in group):
+                for knob in group:
+                    knob.scale = ranges[knob.name]
+                panel.positions[index] = group[0].scale.position(group[0].get())
+        self._stepper = Stepper(panel, steadied=not self._options.paper)
+        return True
+
+    def after_real_step(self) -> None:
+        sums, self.logit_sums = self.logit_sums, None
+        if sums is not None:
+            self._sources.passes.average([sums[2]])
+            self._unread = sums[:, 0] / sums[:, 2]
+
+    def _signs(self, round: Round) -> Signs:
+        self.logit_sums = sums = round.logit_sums
+        round.average([round.losses, sums])
+        read = torch.cat([round.losses, sums[0, :2] / sums[0, 2], self._unread]).tolist()
+        self._memorising.observe(*read[:2])
+        self._strain.observe(*read[4:])
         # In the first epoch the training batch is as new to the model as the validation batch.
-        return self._memorising.level if self._trainer.current_epoch else 0.0
+        memorising = self._memorising.level if self._trainer.current_epoch else 0.0
+        return Signs(memorising, self._strain.level, overconfidence(*read[2:4]))
 
     def _knob_lr(self, step: int) -> float:
         lr = self._options.lr
@@ -131,6 +167,8 @@ class TuningLoop:
             "tensors": {knob.name: knob.tensor.to("cpu", copy=True) for knob in self._options.tensors},
             "estimator": self.estimator.state_dict(),
             "memorising": asdict(self._memorising),
+            "strain": asdict(self._strain),
+            "cross_entropies": self._unread.tolist(),
             "stepper": self._stepper.state_dict(),
             **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
         }
@@ -174,6 +212,8 @@ class TuningLoop:
         self.estimator.load_state_dict(state["estimator"])
         self._stepper.load_state_dict(state["stepper"])
         self._memorising = Memorising(**state.get("memorising", {}))
+        self._strain = Strain(**state.get("strain", {}))
+        self._unread = self._unread.new_tensor(state.get("cross_entropies", self._unread.tolist()))
         for name in _COUNTERS:
             setattr(self, name, state[name.lstrip("_")])
 

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 
 
 class RecordingCallback(KnobCallback):
-    """A subclass's `_begin` opens with `_resume`, and closes with `_start_record`."""
+    """A subclass opens its start with `_resume`, and closes it with `_start_record`."""
 
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
         super().__init__(own_knobs)
@@ -35,7 +35,6 @@ class RecordingCallback(KnobCallback):
             return self._stored
         return {
             "format_version": FORMAT_VERSION,
-            "authored_decays": self._authored_decays,
             "schedule": self.schedule.state_dict(),
             "losses": self._losses.state_dict(),
             "diagnostics": self._diagnostics.state_dict(),
@@ -44,7 +43,7 @@ class RecordingCallback(KnobCallback):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The knobs are known only once there is a batch, so `_begin` applies it.
+        # The knobs are known only once there is a batch, so `_resume` hands it on.
         self._stored = state_dict
         if not self.schedule and 1 <= state_dict.get("format_version", 0) <= FORMAT_VERSION:
             self.schedule = Schedule.from_state_dict(state_dict["schedule"])
@@ -96,12 +95,6 @@ class RecordingCallback(KnobCallback):
             )
         if stored and stored["schedule"]["steps"][-1] > trainer.global_step:
             stored = {}
-        # Which groups are knobs follows from the author's decays, but a checkpoint has the tuned ones.
-        groups = trainer.optimizers[0].param_groups
-        for group, decay in zip(groups, stored.get("authored_decays", ()), strict=False):
-            if decay is not None:
-                group["weight_decay"] = decay
-        self._authored_decays = [float(g["weight_decay"]) if "weight_decay" in g else None for g in groups]
         return stored
 
     def _start_record(
@@ -131,7 +124,13 @@ class RecordingCallback(KnobCallback):
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         assert self._losses is not None
         self._losses.settle()
-        log_result(trainer, self.schedule, self._diagnostics)
+        peers = [peer for peer in self._peers(trainer) if isinstance(peer, RecordingCallback)]
+        # The last of them to finish reports for all.
+        if all(peer._panel is None for peer in peers):
+            diagnostics = Curves()
+            for callback in (*peers, self):
+                diagnostics.update(callback._diagnostics)
+            log_result(trainer, self._whole_schedule(trainer), diagnostics)
 
     def _release(self) -> None:
         self._stored, self._losses = self.state_dict(), None

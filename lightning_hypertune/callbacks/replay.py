@@ -14,18 +14,20 @@ from ..knobs.panel import Panel
 from ..report.overrides import from_overrides
 from ..report.schedule import Schedule
 from .batches import Batches
+from .harnessed import HarnessedCallback
 from .internals import is_a
 from .liveness import find_idle
 from .options import as_list
 from .pacing import Pacing
-from .recording import RecordingCallback, say, warn
+from .rates import STEP_SCALES, StepScale
+from .recording import say, warn
 from .round import Sources
 from .side_passes import SidePasses
 
 _EMPTY = "the schedule is empty; fit a tuner first. A TensorKnob is not replayed: copy its tensor"
 
 
-class ScheduleReplay(RecordingCallback):
+class ScheduleReplay(HarnessedCallback):
     """Sets a model's knobs from a schedule, stretched to the length of this run. Needs no validation data.
 
     Args:
@@ -50,9 +52,23 @@ class ScheduleReplay(RecordingCallback):
         self._stretch = stretch
         self._columns: dict[str, str] = {}
         self._steps: int | None = None
+        self._rates = [name for name in self._source.names if name.lower() in STEP_SCALES]
+        self._scales: list[StepScale] = []
+
+    def _trainer_problems(self, trainer: Trainer) -> list[str]:
+        problems = super()._trainer_problems(trainer)
+        if self._rates and self._peers(trainer) and not problems:
+            problems.append(
+                f"the schedule sets {self._rates[0]}; delete that column, or remove LearningRateCallback"
+            )
+        return problems
+
+    def _own_state(self) -> dict[str, Any]:
+        return super()._own_state() | {"scales": {scale.name: scale.state_dict() for scale in self._scales}}
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
-        harness, names, stored = passes.harness, self._source.names, self._resume(trainer)
+        harness, stored = passes.harness, self._resume(trainer)
+        names = [name for name in self._source.names if name not in self._rates]
         pacing = Pacing.of(trainer)
         sources = Sources(passes, 0)
         with passes.trial():
@@ -83,11 +99,18 @@ class ScheduleReplay(RecordingCallback):
             for name in names
             if name not in knobs
         ]
+        self._scales = [STEP_SCALES[name.lower()](trainer.optimizers[0], 1.0) for name in self._rates]
+        knobs |= {name: scale.knob() for name, scale in zip(self._rates, self._scales, strict=True)}
+        problems += [problem for scale in self._scales for problem in scale.problems(trainer)]
         problems += [problem for name, knob in knobs.items() for problem in self._bad_values(name, knob)]
         refuse("ScheduleReplay cannot start", problems)
 
         harness.calls.keep([knob.name for knob in knobs.values()])
         self._harness_real_steps(trainer, harness)
+        for scale in self._scales:
+            self._cleanup.enter_context(scale.installed())
+            if scale.name in stored.get("scales", {}):
+                scale.load_state_dict(stored["scales"][scale.name])
         self._columns = {name: knob.name for name, knob in knobs.items()}
         self._set_pace(trainer, pacing)
         panel = Panel([], list(knobs.values()))

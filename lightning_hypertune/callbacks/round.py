@@ -18,7 +18,7 @@ from .batches import Batches
 from .randomness import reseed
 from .ranks import Ranks
 from .side_passes import SidePasses
-from .validation_loss import RETURNED, LossSource, StepResult
+from .validation_loss import RETURNED, LossSource
 
 
 @dataclass
@@ -52,6 +52,8 @@ class Round:
     def __post_init__(self) -> None:
         # The validation loss on the validation batch and on the training batch, once they are taken.
         self.losses = torch.full((2,), torch.nan, device=self.sources.passes.device)
+        # `read_logits` of those two passes, and of the real step that follows.
+        self.logit_sums = torch.zeros(3, 3, device=self.sources.passes.device)
 
     def train(self, positions: Sequence[float], weights: Weights) -> None:
         self.train_at(self.panel.values_at(positions), weights)
@@ -93,21 +95,11 @@ class Round:
         with self.panel.held_at(self.panel.values_off):
             reseed(self.seed, sources.passes.device)
             batch = sources.validation.draw(self.number)
-            self._note(
-                0,
-                sources.loss,
-                sources.passes.evaluate(batch, sources.loss, self.by_id(weights), self.seed),
-            )
+            self._evaluate(0, batch, sources.loss, weights)
 
     def validate_on_training_batch(self, weights: Weights) -> None:
-        sources = self.sources
         with self.panel.held_at(self.panel.values_off):
-            batch, loss = self.training_batch(), sources.loss_on_training_batch
-            self._note(
-                1,
-                loss,
-                sources.passes.evaluate(batch, loss, self.by_id(weights), self.seed, on_device=True),
-            )
+            self._evaluate(1, self.training_batch(), self.sources.loss_on_training_batch, weights)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         self.sources.passes.average(tensors)
@@ -116,10 +108,12 @@ class Round:
     def seed(self) -> int:
         return self.sources.seed_of(self.step)
 
-    def _note(self, place: int, source: LossSource, result: StepResult) -> None:
-        loss = result.losses().get(
-            "loss" if source.name is None else source.name, result.losses().get(RETURNED)
-        )
+    def _evaluate(self, place: int, batch: Any, source: LossSource, weights: Weights) -> None:
+        passes = self.sources.passes
+        with passes.harness.calls.reading(self.logit_sums[place]):
+            result = passes.evaluate(batch, source, self.by_id(weights), self.seed, on_device=bool(place))
+        losses = result.losses()
+        loss = losses.get("loss" if source.name is None else source.name, losses.get(RETURNED))
         # Two different losses would have a gap of their own.
         if loss is not None and self.sources.loss == self.sources.loss_on_training_batch:
             self.losses[place] = loss.detach().reshape(())

@@ -4,18 +4,20 @@ import time
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from ..knobs.panel import Panel
 from ..report import advice, tables
 from . import internals
+from .harnessed import HarnessedCallback
+from .learning_rate import LearningRateCallback
 from .loop import HypergradientEstimator, TuningLoop
 from .options import Options
 from .pacing import Pacing
 from .preflight import Preflight
 from .randomness import borrowed_randomness
-from .recording import RecordingCallback, say, warn
+from .recording import say, warn
 from .round import Sources
 from .side_passes import SidePasses
 from .training_data import hold_out
@@ -24,7 +26,7 @@ from .training_data import hold_out
 _PAPER_EVERY = {"stn": 2, "centered": 5, "delta": 5}
 
 
-class TuningCallback(RecordingCallback):
+class TuningCallback(HarnessedCallback):
     """Subclasses say in `_estimator` where the hypergradients come from."""
 
     def __init__(self, options: Options) -> None:
@@ -46,7 +48,7 @@ class TuningCallback(RecordingCallback):
 
     def _own_state(self) -> dict[str, Any]:
         assert self._loop is not None
-        return {"seed": self._seed, "loop": self._loop.state_dict()}
+        return super()._own_state() | {"seed": self._seed, "loop": self._loop.state_dict()}
 
     def _prepare(self, trainer: Trainer) -> None:
         super()._prepare(trainer)
@@ -91,10 +93,27 @@ class TuningCallback(RecordingCallback):
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
         assert self._loop is not None
         began = time.perf_counter()
-        if self._loop.advance(batch, batch_idx):
+        if not self._awaits_rate(trainer, self._loop) and self._loop.advance(batch, batch_idx):
             self._record(trainer, self._loop.diagnostics)
         self.rounds, self.skipped_rounds = self._loop.rounds, self._loop.skipped_rounds
         self._seconds += time.perf_counter() - began
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self._loop is not None:
+            self._loop.after_real_step()
+
+    def _logit_sums(self) -> Tensor | None:
+        return None if self._loop is None or self._loop.logit_sums is None else self._loop.logit_sums[2]
+
+    def _awaits_rate(self, trainer: Trainer, loop: TuningLoop) -> bool:
+        """Beside a `LearningRateCallback`, rounds begin once there is a rate to tune the knobs for."""
+        for peer in () if loop.rounds else self._peers(trainer):
+            if isinstance(peer, LearningRateCallback):
+                return not loop.adopt_rate(*peer.factor())
+        return False
 
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         share = self._seconds / (time.perf_counter() - self._began)

@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from .dropout import HIGHEST_RATE
 from .knob import Knob, Setting
+from .likelihood import read_logits
 
 HIGHEST_SMOOTHING = 0.1
 
@@ -80,6 +81,7 @@ class FunctionalCalls:
         self._smoothing: _Smoothing | None = None
         self.skipped: dict[str, str] = {}
         self._recording = False
+        self._sums: Tensor | None = None
         self._rates_of_attributes: Collection[float] = ()
 
         wrappers = {id(function): self._wrap_dropout(function) for function in _DROPOUTS}
@@ -94,11 +96,13 @@ class FunctionalCalls:
             for key, value in list(namespace.items())
             if id(value) in wrappers
         ]
+        self._for_reading: list[Any] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        before = [(namespace, key, namespace[key]) for namespace, key, _, _ in self._patches]
-        for namespace, key, _, wrapper in self._patches:
+        patches = self._patches if self._sums is None else self._patches + self._for_reading
+        before = [(namespace, key, namespace[key]) for namespace, key, _, _ in patches]
+        for namespace, key, _, wrapper in patches:
             namespace[key] = wrapper
         try:
             yield
@@ -114,6 +118,15 @@ class FunctionalCalls:
             yield
         finally:
             self._recording = False
+
+    @contextmanager
+    def reading(self, sums: Tensor | None) -> Iterator[None]:
+        """Add `read_logits` of each cross-entropy to `sums`. Compiled code is not read."""
+        self._sums = sums
+        try:
+            yield
+        finally:
+            self._sums = None
 
     def knobs(self) -> list[Knob]:
         knobs = [s.rate.knob(s.name, HIGHEST_RATE, layer=s.layer) for s in self._sites.values()]
@@ -131,6 +144,7 @@ class FunctionalCalls:
         self._sites = {key: site for key, site in self._sites.items() if site.name in names}
         if "label_smoothing" not in names:
             self._smoothing = None
+            self._for_reading = [patch for patch in self._patches if patch[2] is _CROSS_ENTROPY]
         self._patches = [
             patch
             for patch in self._patches
@@ -179,6 +193,11 @@ class FunctionalCalls:
         # A caller that passes another rate than it did at first follows a schedule of its own.
         return site.rate.value if site is not None and rate == site.authored else rate
 
+    def _read(self, sums: Tensor, logits: Tensor, target: Tensor, ignore_index: int) -> None:
+        # Under vmap, or with sharded logits, the numbers are not this process's to keep.
+        if type(logits) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(logits):
+            sums += read_logits(logits.detach(), target, ignore_index).to(sums.device)
+
     def _wrap_cross_entropy(self) -> Callable[..., Tensor]:
         def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
             # Under a tracing mode the real function calls itself again, by the name that is patched.
@@ -186,6 +205,8 @@ class FunctionalCalls:
                 return _CROSS_ENTROPY(*args, **kwargs)
             kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
             given = kwargs.pop("label_smoothing", 0.0)
+            if not torch.compiler.is_compiling() and self._sums is not None:
+                self._read(self._sums, kwargs["input"], kwargs["target"], kwargs.get("ignore_index", -100))
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):
                 self._smoothing = _Smoothing(float(given), self._device)
             if self._recording and not given and kwargs["input"].min() < -1e3:

@@ -1,6 +1,7 @@
 """The step that knobs take on their hypergradients."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,17 @@ _LIFT = 12.0
 # Below the 1 of a hypergradient that is free of noise, so a dropout that plainly hurts still falls.
 _HIGHEST_LIFT = 0.85
 _LIFTED_RATE = 0.45
+_BRAKE = 1.5
+_CALIBRATION = 3.0
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What a round shows beside the hypergradient. See `Memorising`, `Strain` and `overconfidence`."""
+
+    memorising: float = 0.0
+    strain: float = 0.0
+    overconfidence: float | None = None
 
 
 class Stepper:
@@ -29,7 +41,9 @@ class Stepper:
     steps, and is pulled back when it rises above its start. A model that too much dropout or augmentation
     keeps from learning gives no hypergradient at all, so those are pulled back to moderate values.
     In a model that memorises, a little more dropout mostly makes it more confident, so the hypergradient
-    would hold the rates at 0. They are lifted, the more the lower they are.
+    would hold the rates at 0. They are lifted, the more the lower they are. Noise that costs the fit more
+    than the model overfits is braked, down to its start. Label smoothing follows the model's overconfidence
+    on validation data where that is known, since its own hypergradient is too small to read.
     """
 
     def __init__(self, panel: Panel, *, steadied: bool) -> None:
@@ -44,24 +58,29 @@ class Stepper:
         self._count = 0
 
     def step(
-        self, positions: Sequence[float], hypergradient: Sequence[float], lr: float, memorising: float = 0.0
+        self, positions: Sequence[float], hypergradient: Sequence[float], lr: float, signs: Signs
     ) -> list[float]:
         here, slope = np.array(positions), self._mixing @ np.array(hypergradient)
         if not slope.any():
             return list(positions)
+        families, memorising = np.array([knob.family for knob in self._leads]), signs.memorising
+        calibrating = (families == "label_smoothing") & (self._steadied and signs.overconfidence is not None)
+        slope[calibrating] = 0
         self._count += 1
         self._power += (slope**2 - self._power) * max(1 / self._count, _POWER_MIX)
         power, pull = self._power, np.zeros_like(here)
         if self._steadied:
             moderate = [knob.scale.position(knob.moderate) for knob in self._leads]
-            weakness = 1 - np.sqrt(power / power.max())
-            augmenting = np.array([knob.family == "augment" for knob in self._leads])
+            weakness = 1 - np.sqrt(power / (power.max() + 1e-300))
+            augmenting = families == "augment"
             excess = np.maximum(here - moderate, 0) * (1 - augmenting * min(1.0, memorising / _FAR_APART))
             pull = _PULL_BACK * (weakness * np.maximum(here - self._start, 0) + excess)
             room = [
                 max(0.0, 1 - knob.get() / _LIFTED_RATE) * (knob.family == "dropout") for knob in self._leads
             ]
             pull -= np.minimum(_LIFT * memorising * np.array(room), _HIGHEST_LIFT)
+            pull += _BRAKE * signs.strain * (np.isin(families, ("dropout", "augment")) & (here > self._start))
+            pull[calibrating] = np.clip(-_CALIBRATION * (signs.overconfidence or 0.0), -1, 1)
             power = power + _COMMON_POWER * (power.max() - power)
         return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, 1).tolist()
 

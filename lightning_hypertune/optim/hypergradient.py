@@ -4,54 +4,67 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-# Training begins at this share of the author's rate, which is safe even if that is far too high.
-START = 0.01
-# At the greedy rate the loss is flat where a step ends. Aim at where it rises by this share of its first fall.
-_OVERSHOOT = 0.3
-_LARGEST_SIGNAL = 1.5
+# At the greedy rate the loss is flat where a step ends. Aim for it to rise by this share of its first fall.
+_OVERSHOOT = 0.25
+# The rate rises more slowly than it falls: with momentum, a rate that is too high shows only steps later.
+_SIGNALS = (-1.5, 0.7)
+_LARGEST_CHANGE = 0.35
 _SLOPE_MIX = 0.2
-_GAIN, _LARGEST_CHANGE = 0.12, 0.35
-# The gain halves after this many steps that were too long, and by then the rate counts as found.
-_SETTLED = 5
-_SEARCHED, _LONGEST_SEARCH = 20, 1000
-# Late in a run the multiplier can still change by this many factors of e, over the length of the run.
+_GAIN = 0.12
+# Counts of steps that were too long. After the first the gain has halved; after the second, measuring thins.
+_SETTLED, _SEARCHED = 5, 20
+_LONGEST_SEARCH = 1000
+# So many more uphill ends than downhill ones mark the greedy rate.
+_GREEDY = 8
+_DEEPEST_FALL = 30.0
+# However late, a signal of 1 would move the multiplier by this many factors of e over a run's length.
 _TRAVEL = 10.0
 _UPDATES, _LONGEST_WINDOW = 125, 200
-_HEADROOM, _DEEPEST_FALL = 2.0, 30.0
-_ANNEAL = 2.0
-_OPEN_FROM = 0.25
+
+
+def first_multiplier(horizon: int) -> float:
+    """Low enough to survive a rate that is far too high, but a short run has few steps to climb in."""
+    return _within(5 / horizon, 0.01, 0.05)
 
 
 @dataclass
 class RateDescent:
     """Each measured step has a signal: (fall of the loss at its end) / (usual fall at its start) + overshoot.
 
-    The first term is the hypergradient, free of any scale. It is 1 for a rate that is far too low and 0 for
-    the rate that is best for one step. That rate shrinks with the noise until learning stops, hence the
-    overshoot, which fades with the user's schedule and towards the end of the run.
+    The first term is the hypergradient, free of any scale. It is near 1 for a rate that is far too low, and 0
+    for the rate that is best for one step. That rate shrinks with the noise until learning stops, so the
+    overshoot holds the multiplier up, though not above the first greedy rate: beyond that the slope says
+    little. No slope shows what a late decay gains, so the second half of a run has a falling ceiling.
 
     Attributes:
-        found: The multiplier when the first search ended, or 0 until then.
+        greedy: The multiplier at which steps began to end uphill, or 0 until then.
+        turn: The multiplier at which the present run of uphill ends began.
+        level: The multiplier before the ceiling began to fall.
+        rate, peak: The user's own rate, and its highest so far.
     """
 
     low: float
     high: float
     multiplier: float
-    found: float = 0.0
+    greedy: float = 0.0
+    turn: float = 0.0
+    level: float = 0.0
     usual_fall: float = 0.0
+    trend: float = 0.0
     measured: int = 0
-    reversals: int = 0
-    peak: float = 0.0
+    uphill: int = 0
+    too_long: int = 0
     rate: float = 0.0
+    peak: float = 0.0
     warming: bool = False
 
     @property
     def settled(self) -> bool:
-        return self.reversals >= _SETTLED
+        return self.too_long >= _SETTLED
 
     def pace(self, horizon: int) -> tuple[int, int]:
         """Steps between measurements, and measurements for each update, in a run of `horizon` steps."""
-        if not self.found and self.measured < _LONGEST_SEARCH:
+        if self.too_long < _SEARCHED and self.measured < _LONGEST_SEARCH:
             return 1, 1
         every = min(max(4, horizon // 1000), 25)
         return every, max(1, min(horizon // _UPDATES, _LONGEST_WINDOW) // every)
@@ -64,35 +77,49 @@ class RateDescent:
         self.warming = rate > self.peak
         if self.warming and self.multiplier > 1 and self.peak:
             lowered = max(self.multiplier * self.peak / rate, 1.0, self.low)
-            self.found *= lowered / self.multiplier
+            self.greedy *= lowered / self.multiplier
             self.multiplier = lowered
         self.rate, self.peak = rate, max(self.peak, rate)
 
     def update(self, readings: Iterable[Sequence[float]], horizon: int, progress: float) -> float:
         """Move the multiplier on readings of a `StepProbe`, and return their mean hypergradient."""
-        falls = [self._relative_fall(*reading) for reading in readings if math.isfinite(sum(reading))]
-        slopes = [fall for fall in falls if fall is not None]
-        if not slopes:
-            return 0.0
         every, _ = self.pace(horizon)
-        overshoot = _OVERSHOOT * min(self.rate / self.peak, 1 - progress**_ANNEAL)
-        signals = [_clip(slope + overshoot, _LARGEST_SIGNAL) for slope in slopes]
-        first_gain = min(max(_GAIN, 30 / horizon), _LARGEST_CHANGE)
-        gain = max(first_gain / (1 + self.reversals / _SETTLED), _TRAVEL * every / horizon)
-        wanted = self.multiplier * math.exp(_clip(min(gain, first_gain) * sum(signals), _LARGEST_CHANGE))
-        low, high = self._limits(progress)
-        self.multiplier = min(max(wanted, low), high)
-        if not self.warming:
-            self.reversals += max(sum(signal < 0 for signal in signals), wanted > self.high)
-        if not self.found and self.reversals >= _SEARCHED:
-            self.found = self.multiplier
-        return -sum(slopes) / len(slopes)
+        relative = [self._relative_fall(*reading) for reading in readings if math.isfinite(sum(reading))]
+        falls = [fall for fall in relative if fall is not None]
+        if not falls or self.rate <= 0:
+            return 0.0
+        wary = self.greedy and self.multiplier > self.greedy
+        overshoot = 0.0 if wary else _OVERSHOOT * self.rate / self.peak
+        signal = sum(_within(fall + overshoot, *_SIGNALS) for fall in falls)
+        first_gain = _within(30 / horizon, _GAIN, _LARGEST_CHANGE)
+        gain = _within(_TRAVEL * every / horizon, first_gain / (1 + self.too_long / _SETTLED), first_gain)
+        wanted = self.multiplier * math.exp(_within(gain * signal, -_LARGEST_CHANGE, _LARGEST_CHANGE))
+        self._move(wanted, progress)
+        for fall in falls:
+            self._count(fall, overshoot, wanted > self.high)
+        return -sum(falls) / len(falls)
 
-    def _limits(self, progress: float) -> tuple[float, float]:
-        high = max(1.0, self.multiplier) if self.warming else math.inf
-        if self.found:
-            high = min(high, _HEADROOM * self.found)
-        return max(self.low, self.found / _DEEPEST_FALL), max(self.low, min(self.high, high))
+    def _count(self, fall: float, overshoot: float, at_bound: bool) -> None:
+        """On a running mean, since noise alone turns many a single slope."""
+        self.trend += _SLOPE_MIX * (_within(fall, _SIGNALS[0], -_SIGNALS[0]) - self.trend)
+        if not self.uphill:
+            self.turn = self.multiplier
+        self.uphill = max(0, self.uphill + (1 if self.trend < 0 else -1))
+        self.too_long += self.trend + overshoot < 0 or at_bound
+        if not self.greedy and self.uphill >= _GREEDY:
+            self.greedy = self.turn
+
+    def _move(self, wanted: float, progress: float) -> None:
+        if self.warming:
+            wanted = min(wanted, max(1.0, self.multiplier))
+        # It lies above 1 wherever the user's schedule falls at least as fast.
+        ceiling = 2 * (1 - progress) * self.peak / self.rate
+        falling = ceiling < 1 and self.level and (self.settled or self.greedy)
+        if falling:
+            wanted = min(wanted, ceiling * self.level)
+        self.multiplier = _within(max(wanted, self.greedy / _DEEPEST_FALL), self.low, self.high)
+        if not falling:
+            self.level = self.multiplier
 
     def _relative_fall(self, at_end: float, at_start: float, squared_gradient: float) -> float | None:
         if not at_start:
@@ -103,5 +130,5 @@ class RateDescent:
         return at_end / self.usual_fall
 
 
-def _clip(value: float, limit: float) -> float:
-    return min(max(value, -limit), limit)
+def _within(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)

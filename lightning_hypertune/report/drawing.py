@@ -11,10 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from .names import DISPLACEMENT_SCALE, LR_MULTIPLIER
+
 COLOURS = [colormaps["tab10"](index) for index in range(10)]
 _DASHES = ["-", "--", ":", "-."]
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MOST_DECADES = 10
+_LOGARITHMIC = ("weight_decay", "l1", "jacobian", LR_MULTIPLIER, DISPLACEMENT_SCALE)
 
 
 def style(index: int) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def scale_for_losses(axes: Axes) -> None:
 def scale_for_knobs(axes: Axes, kind: str) -> None:
     curves = _curves(axes)
     values = [value for curve in curves for value in curve]
-    if (kind in ("weight_decay", "l1", "jacobian") or kind.endswith("_penalty")) and max(values) > 0:
+    if (kind in _LOGARITHMIC or kind.endswith("_penalty")) and max(values) > 0:
         _use_log_axis(axes, values)
     elif min(values) >= 0 and max(values) > 2 and any(max(curve) <= 1 for curve in curves):
         # Degrees or pixels would flatten the fractions beside them: linear up to 1, logarithmic above.

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 PREFIX = "hypertune"
 # The x-axis that Lightning's WandbLogger gives every value.
 WANDB_STEP = "trainer/global_step"
+LR_MULTIPLIER, DISPLACEMENT_SCALE = "lr_multiplier", "displacement_scale"
 
 
 def value_key(knob: str) -> str:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import operator
 import os
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .curves import Curves
+from .names import DISPLACEMENT_SCALE, LR_MULTIPLIER
 from .overrides import to_overrides
 from .schedule_csv import FORMAT_VERSION, RESERVED, read_csv, write_csv
 
@@ -111,6 +113,23 @@ class Schedule:
         row = max(bisect_right(self.steps, step) - 1, 0)
         return {name: column[row] for name, column in self.columns.items()}
 
+    def median(self, name: str) -> float:
+        """Return the value that a knob was at or below for half of the run's steps."""
+        spans = [
+            later - step for step, later in zip(self.steps, [*self.steps[1:], self.steps[-1]], strict=True)
+        ]
+        values, lengths = zip(*sorted(zip(self.columns[name], spans, strict=True)), strict=True)
+        totals = list(accumulate(lengths))
+        return values[bisect_left(totals, totals[-1] / 2)]
+
+    def joined(self, other: Schedule) -> Schedule:
+        """Return a schedule with the knobs of both, and a row wherever either has one."""
+        parts, joined = [part for part in (self, other) if part], Schedule()
+        for step in sorted({*self.steps, *other.steps}):
+            joined.append(step, {name: value for part in parts for name, value in part.at(step).items()})
+        joined.losses = self.losses or other.losses
+        return joined
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy made of primitives, which `torch.load(weights_only=True)` accepts."""
         columns = {name: list(column) for name, column in self.columns.items()}
@@ -134,8 +153,14 @@ class Schedule:
         write_csv(Path(path), self.steps, self.columns)
 
     def overrides(self) -> list[str]:
-        """Return the arguments that make `hypertune` train with the final values held constant."""
-        return to_overrides(self.final)
+        """Return the arguments that make `hypertune` train with the final values held constant.
+
+        A factor of the learning rate ends too low to train with, so it gets its median.
+        """
+        rates = {
+            name: self.median(name) for name in self.names if name in (LR_MULTIPLIER, DISPLACEMENT_SCALE)
+        }
+        return to_overrides(self.final | rates)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write `schedule.csv`, `overrides.txt` and, if there are losses, `losses.csv` into `folder`."""

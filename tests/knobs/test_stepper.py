@@ -4,15 +4,18 @@ import math
 
 import pytest
 import small
+import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_hypertune import Knob, STNCallback
+from lightning_hypertune.knobs.likelihood import Strain, read_logits
 from lightning_hypertune.knobs.memorising import Memorising
 from lightning_hypertune.knobs.panel import Panel
-from lightning_hypertune.knobs.stepper import Stepper
+from lightning_hypertune.knobs.stepper import Signs, Stepper
 
 
 def level(pairs):
@@ -40,12 +43,12 @@ def test_the_level_ignores_the_scale_and_offset_of_the_loss(pairs, scale, offset
     assert level(moved) == pytest.approx(level(pairs), abs=1e-6)
 
 
-def settled(name, start, slope, memorising):
+def settled(name, start, slope, *signs):
     knob = Knob({name: start}, name, range=(0, 0.9 if "dropout" in name else 0.1))
     panel = Panel([[knob]])
     stepper = Stepper(panel, steadied=True)
     for number in range(400):
-        panel.move(stepper.step(panel.positions, [slope(number)], 0.02, memorising))
+        panel.move(stepper.step(panel.positions, [slope(number)], 0.02, Signs(*signs)))
     return knob.get()
 
 
@@ -62,6 +65,52 @@ def test_memorising_lifts_dropout_alone_and_not_against_a_clear_hypergradient():
 
 def test_smoothing_without_a_signal_sinks_to_a_tenth_of_its_range():
     assert settled("label_smoothing", 0.09, noise, 0.0) < 0.013
+
+
+def test_strain_brakes_noise_down_to_its_start_and_no_further():
+    assert settled("dropout/a", 0.1, noise, 0.3, 1.0) == pytest.approx(0.1, abs=0.05)
+    assert settled("own", 0.05, lambda number: -1.0, 0.0, 1.0) == 0.1
+
+
+@pytest.mark.parametrize(("overconfidence", "end"), [(0.2, 0.1), (-0.2, 0.0), (0.0, 0.05)])
+def test_smoothing_follows_overconfidence_and_not_its_hypergradient(overconfidence, end):
+    assert settled("label_smoothing", 0.05, lambda number: 1.0, 0.0, 0.0, overconfidence) == end
+
+
+@pytest.mark.parametrize(
+    ("gap", "cost", "expected"), [(0, 0.2, 1), (0.05, 0.2, 0.75), (0.3, 0.2, 0), (-1, 0, 0)]
+)
+def test_strain_is_the_share_of_the_noises_cost_that_overfitting_does_not_justify(gap, cost, expected):
+    strain = Strain()
+    for real in (math.nan, *[1 + cost] * 50):
+        strain.observe(1 + gap, 1, real)
+    assert strain.level == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(5,), (7, 5), (3, 5, 4), (2, 5, 3, 2)])
+@pytest.mark.parametrize("soft", [False, True])
+def test_logits_are_read_as_torch_reads_them(shape, soft):
+    torch.manual_seed(0)
+    logits, axis = torch.randn(shape, dtype=torch.float64), min(1, len(shape) - 1)
+    target = torch.randn_like(logits).softmax(axis) if soft else torch.randn_like(logits).argmax(axis)
+    options = {} if soft or len(shape) == 1 else {"ignore_index": 2}
+    counted = target != 2 if options else torch.ones_like(logits.sum(axis), dtype=torch.bool)
+    entropy = torch.distributions.Categorical(logits=logits.movedim(axis, -1)).entropy()[counted].sum()
+    expected = F.cross_entropy(logits, target, reduction="sum", **options), entropy, counted.sum()
+    assert read_logits(logits, target, **options).tolist() == pytest.approx(list(map(float, expected)), 1e-5)
+
+
+@pytest.mark.parametrize("knobs", ["auto", "dropout/*"])
+def test_a_real_fit_measures_what_dropout_costs_without_the_smoothing(knobs):
+    def cost(rate):
+        def model():
+            return small.Net(nn.Sequential(nn.Dropout(rate), nn.Linear(8, 3)), lr=0.1)
+
+        tuner = STNCallback(knobs, lr=0.0, start={"label_smoothing": 0.1} if knobs == "auto" else None)
+        small.fit(tuner, model=model)
+        return tuner.state_dict()["loop"]["strain"]["cost"]
+
+    assert cost(0.0) == pytest.approx(0, abs=1e-6) and cost(0.6) > 0.05
 
 
 @pytest.mark.parametrize(("examples", "epochs", "memorises"), [(64, 60, True), (4096, 1, False)])
