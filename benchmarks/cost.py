@@ -10,6 +10,7 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -81,17 +82,28 @@ def side_by_side(options: Namespace, contenders: Mapping[str, list[Job]]) -> dic
 
 
 def time_ratios(options: Namespace, task: str, tuners: Sequence[str], seeds: int) -> dict[str, list[float]]:
-    """For each of the `TUNERS` named, its time over a plain fit's on each seed. None is measured twice."""
-    jobs = {name: [Job(task, seed, tuner=TUNERS[name]) for seed in range(seeds)] for name in tuners}
+    """For each of the `TUNERS` named, its time over a plain fit's on each seed."""
+    return job_ratios(
+        options, Job(task, 0), {name: Job(task, 0, tuner=TUNERS[name]) for name in tuners}, seeds
+    )
+
+
+def job_ratios(
+    options: Namespace, plain: Job, tuners: Mapping[str, Job], seeds: int
+) -> dict[str, list[float]]:
+    """Each job's time over the plain one's on each seed. None is measured twice."""
+    jobs = {name: [replace(job, seed=seed) for seed in range(seeds)] for name, job in tuners.items()}
     paths = {name: [result_path(options, job, "-seconds") for job in jobs[name]] for name in tuners}
-    missing = {name: jobs[name] for name in tuners if not all(path.exists() for path in paths[name])}
+    missing = [name for name in tuners if not all(path.exists() for path in paths[name])]
+    left = [seed for seed in range(seeds) if not all(paths[name][seed].exists() for name in missing)]
     if missing and not options.stored_only:
-        seconds = side_by_side(options, {"plain": [Job(task, seed) for seed in range(seeds)], **missing})
+        contenders = {name: [jobs[name][seed] for seed in left] for name in missing}
+        seconds = side_by_side(options, {"plain": [replace(plain, seed=seed) for seed in left], **contenders})
         for name in missing:
-            for path, *pair in zip(paths[name], seconds["plain"], seconds[name], strict=True):
-                path.write_text(json.dumps(pair))
+            for seed, *pair in zip(left, seconds["plain"], seconds[name], strict=True):
+                paths[name][seed].write_text(json.dumps(pair))
     pairs = {name: [json.loads(path.read_text()) for path in paths[name] if path.exists()] for name in tuners}
-    return {name: [tuned / plain for plain, tuned in pairs[name]] for name in tuners}
+    return {name: [ours / theirs for theirs, ours in pairs[name]] for name in tuners}
 
 
 def main() -> None:

@@ -2,13 +2,15 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from lightning_hypertune.knobs.scale import Scale
 
+from .cost import job_ratios
 from .jobs import Job, Result, in_parallel, parser, print_table, run_all
 from .search import job_of, knobs_of, search, stored, winner
 
@@ -32,7 +34,7 @@ def fits(options: Namespace, jobs: dict[Any, Job], seeds: int | None = None) -> 
     numbers = range(seeds or options.seeds)
     results = run_all(
         options,
-        {(label, n): Job(**vars(job) | {"seed": n}) for n in numbers for label, job in jobs.items()},
+        {(label, n): replace(job, seed=n) for n in numbers for label, job in jobs.items()},
     )
     whole = [label for label in jobs if all((label, n) in results for n in numbers)]
     return {label: [results[label, n] for n in numbers] for label in whole}
@@ -55,8 +57,12 @@ def best_rates(options: Namespace, cases: Sequence[Case]) -> dict[Case, float]:
     return {case: rates[0] for case, rates in candidates.items() if rates}
 
 
+def tuners_of(options: Namespace) -> dict[str, dict[str, Any]]:
+    return {method: {} if method == "default" else {"method": method} for method in options.methods}
+
+
 def against_the_grid(options: Namespace, best: dict[Case, float]) -> None:
-    tuners = {method: {} if method == "default" else {"method": method} for method in options.methods}
+    tuners = tuners_of(options)
     rows = list(product(tuners, STARTS))
     runs = fits(
         options,
@@ -81,6 +87,19 @@ def against_the_grid(options: Namespace, best: dict[Case, float]) -> None:
             *([", ".join(row), *(cell(case, row) for case in best)] for row in rows),
         ],
     )
+
+
+def time_over_plain(options: Namespace, best: dict[Case, float]) -> None:
+    ratios = {}
+    for case, lr in best.items():
+        job = Job(case[0], 0, model_of(case, lr))
+        tuned = {name: replace(job, lr_tuner=tuner) for name, tuner in tuners_of(options).items()}
+        ratios[case] = job_ratios(options, job, tuned, options.timed_seeds)
+    rows = [
+        [name, *(f"{median(each[name]):.2f}" if each[name] else "" for each in ratios.values())]
+        for name in options.methods
+    ]
+    print_table(["Time over a plain fit", *map(", ".join, best)], rows)
 
 
 def against_a_search(options: Namespace, best: dict[Case, float]) -> None:
@@ -118,9 +137,12 @@ def main() -> None:
     arguments.add_argument("--optimizers", nargs="+", choices=list(GRIDS), default=list(GRIDS))
     arguments.add_argument("--methods", nargs="*", default=["default"], help="of LearningRateCallback")
     arguments.add_argument("--no-search", action="store_true")
+    arguments.add_argument("--timed-seeds", type=int, default=3, help="0 for no timing")
     options = arguments.parse_args()
     best = best_rates(options, list(product(options.tasks, options.optimizers)))
     against_the_grid(options, best)
+    if options.timed_seeds and options.methods:
+        time_over_plain(options, best)
     if not options.no_search:
         against_a_search(options, best)
 

@@ -64,8 +64,8 @@ class KnobCallback(SpawnableCallback):
 
     @property
     def values(self) -> dict[str, float]:
-        """The latest value of each knob. Empty before a fit."""
-        return {name: column[-1] for name, column in self.schedule.columns.items()}
+        """See `Schedule.tuned`. Empty before a fit."""
+        return self.schedule.tuned if self.schedule else {}
 
     def __iter__(self) -> NoReturn:
         """`pytorch_lightning.Trainer` takes any lone callback that is not of its own class for a list."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from numbers import Real
+from numbers import Integral
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
@@ -16,9 +16,9 @@ from ..knobs.knob import Knob
 from ..knobs.panel import Panel
 from ..knobs.tensor_knob import TensorKnob
 from .curvature import read_in_validation, with_graph
-from .options import Patterns, parse_options
+from .options import Patterns, is_number, parse_options
 from .recording import say, warn
-from .round import Round, Sources
+from .round import Round
 from .side_passes import SidePasses
 from .tuning import TuningCallback
 
@@ -83,24 +83,23 @@ class ImplicitCallback(TuningCallback):
             val_loader=val_loader,
             monitor=monitor,
         )
-        if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
+        if not (is_number(steps, Integral) and steps >= 1):
             problems.append(f"steps={steps!r} must be a whole number, 1 or more")
         if damping is not None and method == "unrolled":
             problems.append("method='unrolled' solves no system, so it has no damping; remove damping=")
-        elif damping is not None and not (isinstance(damping, Real) and 0 <= float(damping) < math.inf):
+        elif damping is not None and not (is_number(damping) and 0 <= damping < math.inf):
             problems.append(f"damping={damping!r} must be a number, 0 or more, such as 0.01")
         refuse("ImplicitCallback got bad arguments", problems)
         super().__init__(options)
         self._paces_tensors = bool(options.tensors) and every is None
-        self._steps, self._damping = steps, 0.01 if damping is None else damping
+        self._steps, self._damping = int(steps), 0.01 if damping is None else float(damping)
 
-    def _estimator(self, sources: Sources, panel: Panel) -> ImplicitEstimator:
-        self._prove_curvature(Round(sources, panel, *self._first_batch, 0))
-        del self._first_batch
-        options = self._options
+    def _estimator(self, first: Round) -> ImplicitEstimator:
+        self._prove_curvature(first)
+        options, sources = self._options, first.sources
         return ImplicitEstimator(
             sources.passes.module,
-            panel,
+            first.panel,
             options.tensors,
             options.method,
             sources.seed,
@@ -109,7 +108,6 @@ class ImplicitCallback(TuningCallback):
         )
 
     def _begin(self, trainer: Trainer, passes: SidePasses, batch: Any, batch_idx: int) -> Panel:
-        self._first_batch = batch, batch_idx
         if self._paces_tensors:
             self._options = replace(self._options, every=_tensor_every(trainer))
         panel = super()._begin(trainer, passes, batch, batch_idx)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from ..errors import refuse
 from ..knobs.panel import Panel
 from .base import optimizer_problems
+from .options import is_number
 from .pacing import Pacing
 from .ranks import starting
 from .rate_tuners import TUNERS, Hypergradient, Mechanic
@@ -30,7 +30,7 @@ class LearningRateCallback(RecordingCallback):
         bounds: The lowest and highest factor.
 
     Attributes:
-        values: The last factor, as `lr_multiplier` or, for Mechanic, `displacement_scale`.
+        values: The run's median factor, as `lr_multiplier` or, for Mechanic, `displacement_scale`.
         schedule: The factor over the run, and after the fit also the knobs of a tuner beside this one.
     """
 
@@ -46,9 +46,7 @@ class LearningRateCallback(RecordingCallback):
         problems = []
         if not isinstance(method, str) or method not in TUNERS:
             problems.append(f"method={method!r} must be one of {', '.join(TUNERS)}")
-        pair = (
-            isinstance(bounds, tuple | list) and len(bounds) == 2 and all(isinstance(b, Real) for b in bounds)
-        )
+        pair = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(is_number(b) for b in bounds)
         if not (pair and 0 < bounds[0] < bounds[1] < math.inf):
             problems.append(
                 f"bounds={bounds!r} must be two factors above 0, the lower first, such as (0.1, 10)"
@@ -96,7 +94,7 @@ class LearningRateCallback(RecordingCallback):
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         assert self._tuner is not None
         name, end = self._tuner.name, trainer.global_step
-        usual = self.schedule.median(name)
+        usual = self.values[name]
         say(
             trainer,
             f"LearningRateCallback: {name} was {usual:.3g} at the median, {self._tuner.value:.3g} at the end",

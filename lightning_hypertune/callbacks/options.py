@@ -12,8 +12,6 @@ from ..knobs.knob import Knob
 from ..knobs.selection import Selection
 from ..knobs.tensor_knob import TensorKnob
 
-METHODS = ("delta", "centered", "stn")
-
 Patterns = str | Sequence[str]
 
 
@@ -24,7 +22,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _is_number(value: Any, kind: type = Real) -> bool:
+def is_number(value: Any, kind: type = Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
@@ -51,8 +49,6 @@ class Options:
             )
         if self.method not in methods:
             problems.append(f"method={self.method!r} is unknown; choose from {', '.join(methods)}")
-        if self.tensors and methods is METHODS:
-            problems.append("an STN cannot tune a TensorKnob; use ImplicitCallback")
         if len({knob.name for knob in self.tensors}) < len(self.tensors):
             problems.append("several TensorKnobs have one name; give each its own name=")
         if not isinstance(self.paper, bool):
@@ -69,17 +65,17 @@ class Options:
             for name in self.add
             if name not in REGULARISERS
         ]
-        if self.every is not None and not (_is_number(self.every, Integral) and self.every >= 1):
+        if self.every is not None and not (is_number(self.every, Integral) and self.every >= 1):
             problems.append(f"every={self.every!r} must be a whole number of optimizer steps, 1 or more")
-        if self.lr is not None and not (_is_number(self.lr) and math.isfinite(self.lr) and 0 <= self.lr <= 1):
+        if self.lr is not None and not (is_number(self.lr) and math.isfinite(self.lr) and 0 <= self.lr <= 1):
             problems.append(f"lr={self.lr!r} is a share of each knob's range, so it must be from 0 to 1")
-        if self.holdout is not None and not (_is_number(self.holdout) and 0 < self.holdout < 1):
+        if self.holdout is not None and not (is_number(self.holdout) and 0 < self.holdout < 1):
             problems.append(f"holdout={self.holdout!r} must be a share between 0 and 1, such as 0.1")
         if self.holdout is not None and self.val_loader is not None:
             problems.append("holdout= and val_loader= both give the tuner its data; keep one")
         loader = self.val_loader
         is_loader = hasattr(loader, "__iter__") and not isinstance(loader, str)
-        if not (loader is None or is_loader or (_is_number(loader, Integral) and loader >= 0)):
+        if not (loader is None or is_loader or (is_number(loader, Integral) and loader >= 0)):
             problems.append(
                 f"val_loader={loader!r} must be a DataLoader, or the index of a validation loader"
             )
@@ -97,7 +93,7 @@ def parse_options(
     tie: Any,
     start: Any,
     bounds: Any,
-    methods: Sequence[str] = METHODS,
+    methods: Sequence[str],
     **rest: Any,
 ) -> tuple[Options, list[str]]:
     """The options, and every problem with them."""

@@ -153,9 +153,9 @@ class ScheduleReplay(HarnessedCallback):
 
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
         values = self._due(trainer)
-        if values != self.values:
+        if values != self.schedule.final:
             panel.write(values)
-            if panel.values != self.values:
+            if panel.values != self.schedule.final:
                 self._record(trainer)
 
     def _due(self, trainer: Trainer) -> dict[str, float]:

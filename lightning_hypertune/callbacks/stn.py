@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from ..errors import refuse
 from ..knobs.knob import Knob
-from ..knobs.panel import Panel
 from ..stn.estimator import Estimator
 from .options import Patterns, parse_options
-from .round import Sources
+from .round import Round
 from .tuning import TuningCallback
 
 
@@ -62,6 +61,7 @@ class STNCallback(TuningCallback):
     ) -> None:
         options, problems = parse_options(
             *(knobs, augment, add, exclude, freeze, tie, start, bounds),
+            methods=("delta", "centered", "stn"),
             method=method,
             paper=paper,
             every=every,
@@ -70,9 +70,13 @@ class STNCallback(TuningCallback):
             val_loader=val_loader,
             monitor=monitor,
         )
+        if options.tensors:
+            problems.append("an STN cannot tune a TensorKnob; use ImplicitCallback")
         refuse("STNCallback got bad arguments", problems)
         super().__init__(options)
 
-    def _estimator(self, sources: Sources, panel: Panel) -> Estimator:
-        options = self._options
-        return Estimator(sources.passes.module, panel, options.method, sources.seed, paper=options.paper)
+    def _estimator(self, first: Round) -> Estimator:
+        options, sources = self._options, first.sources
+        return Estimator(
+            sources.passes.module, first.panel, options.method, sources.seed, paper=options.paper
+        )

@@ -18,7 +18,7 @@ from .pacing import Pacing
 from .preflight import Preflight
 from .randomness import borrowed_randomness
 from .recording import say, warn
-from .round import Sources
+from .round import Round, Sources
 from .side_passes import SidePasses
 from .training_data import hold_out
 
@@ -40,7 +40,8 @@ class TuningCallback(HarnessedCallback):
         self._held_out: Any = None
         self._validation_size: tuple[int | None, int | None] = (None, None)
 
-    def _estimator(self, sources: Sources, panel: Panel) -> HypergradientEstimator:
+    def _estimator(self, first: Round) -> HypergradientEstimator:
+        """`first` has the passes of the first batch, for any check that the estimator needs."""
         raise NotImplementedError
 
     def _own_tensors(self) -> list[Tensor]:
@@ -74,7 +75,8 @@ class TuningCallback(HarnessedCallback):
         found = Preflight(sources, options, batch, batch_idx).run(pacing.horizon(0), self._held_out)
         self.skipped, self.adapted = found.skipped, found.adapted
         panel = options.selection.panel(found.knobs)
-        loop = TuningLoop(sources, panel, pacing, options, self._estimator(sources, panel))
+        estimator = self._estimator(Round(sources, panel, batch, batch_idx, 0))
+        loop = TuningLoop(sources, panel, pacing, options, estimator)
         if stored:
             loop.load_state_dict(stored["loop"])
         self._loop = loop

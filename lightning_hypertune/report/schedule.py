@@ -63,6 +63,12 @@ class Schedule:
         """The values of the last row."""
         return self.at(math.inf)
 
+    @property
+    def tuned(self) -> dict[str, float]:
+        """The final values, but the median of a learning rate's factor, which ends too low to train with."""
+        rates = [name for name in self.names if name in (LR_MULTIPLIER, DISPLACEMENT_SCALE)]
+        return self.final | {name: self._median(name) for name in rates}
+
     def __len__(self) -> int:
         return len(self.steps)
 
@@ -113,7 +119,7 @@ class Schedule:
         row = max(bisect_right(self.steps, step) - 1, 0)
         return {name: column[row] for name, column in self.columns.items()}
 
-    def median(self, name: str) -> float:
+    def _median(self, name: str) -> float:
         """Return the value that a knob was at or below for half of the run's steps."""
         spans = [
             later - step for step, later in zip(self.steps, [*self.steps[1:], self.steps[-1]], strict=True)
@@ -153,14 +159,8 @@ class Schedule:
         write_csv(Path(path), self.steps, self.columns)
 
     def overrides(self) -> list[str]:
-        """Return the arguments that make `hypertune` train with the final values held constant.
-
-        A factor of the learning rate ends too low to train with, so it gets its median.
-        """
-        rates = {
-            name: self.median(name) for name in self.names if name in (LR_MULTIPLIER, DISPLACEMENT_SCALE)
-        }
-        return to_overrides(self.final | rates)
+        """Return the arguments that make `hypertune` train with the tuned values held constant."""
+        return to_overrides(self.tuned)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write `schedule.csv`, `overrides.txt` and, if there are losses, `losses.csv` into `folder`."""

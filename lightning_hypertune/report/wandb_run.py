@@ -41,7 +41,7 @@ def panels(schedule: Schedule, diagnostics: Curves) -> dict[str, Any]:
 
 def store(run: wandb.Run, schedule: Schedule) -> None:
     """Put the final values in the run's summary, and the schedule's files in an artifact."""
-    run.summary.update({final_key(name): value for name, value in schedule.final.items()})
+    run.summary.update({final_key(name): value for name, value in schedule.tuned.items()})
     artifact = wandb.Artifact(f"schedule-{_plain(run.id)}", type="schedule")
     with TemporaryDirectory() as folder:
         schedule.export(folder)

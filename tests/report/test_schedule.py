@@ -70,3 +70,17 @@ def test_state_is_a_copy_that_loads_with_weights_only():
     assert Schedule.from_state_dict(loaded) == build((0, {"a": 0.1}), (7, {"a": 0.2}))
     with pytest.raises(ValueError, match="Upgrade"):
         Schedule.from_state_dict(state | {"format_version": 2})
+
+
+def test_joined_schedules_keep_each_knobs_value_at_every_step():
+    knobs, rate = Schedule(), Schedule()
+    for step, value in ((0, 0.1), (25, 0.2), (100, 0.3)):
+        knobs.append(step, {"weight_decay": value})
+    for step, value in ((0, 0.01), (1, 9.0), (30, 4.0), (90, 0.1), (100, 0.1)):
+        rate.append(step, {"lr_multiplier": value})
+    joined = knobs.joined(rate)
+    assert joined.steps == [0, 1, 25, 30, 90, 100]
+    assert all(joined.at(step) == knobs.at(step) | rate.at(step) for step in range(101))
+    assert joined.tuned == {"weight_decay": 0.3, "lr_multiplier": 4.0}
+    assert "+tuner.values={lr_multiplier:4.0}" in joined.overrides()
+    assert Schedule.constant(joined.tuned).tuned == joined.tuned
