@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "optim": {"errors", "stn", "implicit"},
     "report": {"errors", "knobs"},
     "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
+    "search": {"errors", "credentials", "report", "callbacks", "lightning"},
 }
 
 
