@@ -21,7 +21,7 @@ from ..knobs.knob import Knob
 from .batches import is_indexed
 
 
-def _changed(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+def changed(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     """A copy with other attributes. `DataLoader` refuses to have some of them assigned."""
     twin = copy.copy(loader)
     vars(twin).update(changes, _iterator=None)
@@ -31,7 +31,7 @@ def _changed(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return twin
 
 
-def _with_examples(loader: DataLoader[Any], indices: list[int], *, held_out: bool) -> DataLoader[Any]:
+def with_examples(loader: DataLoader[Any], indices: list[int], *, held_out: bool) -> DataLoader[Any]:
     dataset = Subset(loader.dataset, indices)
     old = loader.sampler
     sampler: Any = SequentialSampler(dataset)
@@ -45,7 +45,7 @@ def _with_examples(loader: DataLoader[Any], indices: list[int], *, held_out: boo
     batches = (
         None if loader.batch_size is None else BatchSampler(sampler, loader.batch_size, loader.drop_last)
     )
-    return _changed(loader, dataset=dataset, sampler=sampler, batch_sampler=batches)
+    return changed(loader, dataset=dataset, sampler=sampler, batch_sampler=batches)
 
 
 def hold_out(loader: Any, share: float) -> tuple[Any, Any]:
@@ -66,7 +66,7 @@ def hold_out(loader: Any, share: float) -> tuple[Any, Any]:
                 f"holdout= cannot split a batch sampler that shuffles or repeats examples; {remedy}"
             )
         kept = len(batches) - _count(len(batches), share)
-        return _changed(loader, batch_sampler=batches[:kept]), _changed(loader, batch_sampler=batches[kept:])
+        return changed(loader, batch_sampler=batches[:kept]), changed(loader, batch_sampler=batches[kept:])
     sampler = loader.sampler
     if type(sampler) not in (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
         raise SetupError(f"holdout= cannot split the examples of a {type(sampler).__name__}; {remedy}")
@@ -78,7 +78,7 @@ def hold_out(loader: Any, share: float) -> tuple[Any, Any]:
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0)).tolist()
     count = _count(len(pool), share)
     stay, aside = ([pool[i] for i in sorted(part)] for part in (order[count:], order[:count]))
-    return _with_examples(loader, stay, held_out=False), _with_examples(loader, aside, held_out=True)
+    return with_examples(loader, stay, held_out=False), with_examples(loader, aside, held_out=True)
 
 
 def _keeps_state(batch_sampler: Any, first_epoch: list[list[int]]) -> bool:
@@ -133,4 +133,4 @@ class WorkerLink:
         if not loader.num_workers:
             return loader
         collate, start = _AfterSync(self, loader.collate_fn), _AfterSync(self, loader.worker_init_fn)
-        return _changed(loader, collate_fn=collate, worker_init_fn=start)
+        return changed(loader, collate_fn=collate, worker_init_fn=start)

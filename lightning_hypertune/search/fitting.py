@@ -184,7 +184,7 @@ def _tuned_values(trainer: Any, folder: Path) -> dict[str, float]:
         if isinstance(schedule := getattr(callback, "schedule", None), Schedule) and schedule:
             if (folder / CHECKPOINT).exists():
                 schedule.export(folder)
-            return dict(schedule.final)
+            return dict(schedule.tuned)
     return {}
 
 

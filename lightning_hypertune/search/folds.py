@@ -10,7 +10,7 @@ from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampl
 
 from ..callbacks import internals
 from ..callbacks.batches import is_indexed
-from ..callbacks.training_data import _changed, _with_examples
+from ..callbacks.training_data import changed, with_examples
 from ..errors import SetupError
 
 _SAMPLERS = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -28,8 +28,8 @@ def part_of(loader: Any, fold: int, folds: int, *, held_out: bool) -> Any:
     if len(pool) < folds:
         raise SetupError(f"{len(pool)} training examples cannot make {folds} folds. Ask for fewer.")
     rows = list(KFold(folds, shuffle=True, random_state=0).split(pool))[fold][held_out]
-    source = _changed(loader, drop_last=False) if held_out else loader
-    return _with_examples(source, [pool[row] for row in rows], held_out=held_out)
+    source = changed(loader, drop_last=False) if held_out else loader
+    return with_examples(source, [pool[row] for row in rows], held_out=held_out)
 
 
 def _hook(owner: Any, fold: int, folds: int, held_out: bool) -> Any:
