@@ -1,6 +1,7 @@
 """The command line's `optimizer=`: another optimizer for an unedited model, its groups and its schedule."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from .callbacks.optimizer_support import add_support
 from .callbacks.recording import warn
 from .configuration import ConfigError, build
 from .knobs.decay import decay_style
-from .optim.followed_schedule import FollowedSchedule, peak_rates
+from .optim.followed_schedule import FollowedSchedule, peak_rates, scheduled_peaks
 from .optim.kinds import averages
 
 # Options that say how the model's own set-up carries over. The rest go to the optimizer.
@@ -55,15 +56,18 @@ def _configure(model: L.LightningModule, options: dict[str, Any]) -> Any:
     if any(map(averages, chosen)):
         add_support(model.trainer)
 
+    epochs = model.trainer.max_epochs or 0
+
     def followed(scheduler: Any) -> dict[str, Any]:
         config = dict(scheduler) if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
         inner = config["scheduler"]
         if model.automatic_optimization and internals.is_a(inner, "ReduceLROnPlateau"):
             config = {"reduce_on_plateau": True, "monitor": monitor} | config
         optimizer = chosen[own.index(inner.optimizer)]
-        return config | {
-            "scheduler": FollowedSchedule(optimizer, inner, follow=options.get("schedule", True))
-        }
+        steps = model.trainer.estimated_stepping_batches if config.get("interval") == "step" else epochs
+        peaks = scheduled_peaks(inner, steps if steps > 0 else math.inf, model)
+        follow = options.get("schedule", True)
+        return config | {"scheduler": FollowedSchedule(optimizer, inner, peaks if follow else None)}
 
     return chosen, [followed(scheduler) for scheduler in schedulers]
 

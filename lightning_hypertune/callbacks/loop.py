@@ -134,7 +134,9 @@ class TuningLoop:
         sums, self.logit_sums = self.logit_sums, None
         if sums is not None:
             self._sources.passes.average([sums[2]])
-            self._unread = sums[:, 0] / sums[:, 2]
+            # A step with a further cross-entropy, as of an auxiliary head, cannot be compared.
+            alike = torch.isclose(sums[1, 2], sums[2, 2], rtol=1e-3)
+            self._unread = (sums[:, 0] / sums[:, 2]).where(alike, torch.nan)
 
     def _signs(self, round: Round) -> Signs:
         self.logit_sums = sums = round.logit_sums

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from ..optim.followed_schedule import peak_rates
 from ..optim.hypergradient import RateDescent, first_multiplier
 from ..optim.mechanic import MechanicScale
 from ..optim.step_probe import StepProbe
@@ -53,10 +54,11 @@ class Hypergradient(RateMultiplier):
         # A fused optimizer is handed gradients that still carry the factor of 16-bit training.
         loss_scale = getattr(self.optimizer, "grad_scale", None)
         loss_scale = 1.0 if loss_scale is None else loss_scale
-        descent.follow(self.own_rate)
+        horizon = self._pacing.horizon(step)
+        epoch = self._trainer.num_training_batches / self._trainer.accumulate_grad_batches
+        descent.follow(self.own_rate, max(peak_rates(self.optimizer)), min(epoch + 1, horizon / 5))
         if (reading := self._probe.read(params, loss_scale)) is not None:
             self._readings.append(reading)
-        horizon = self._pacing.horizon(step)
         every, window = descent.pace(horizon)
         diagnostics = self._update(step, horizon) if len(self._readings) >= window else {}
         if descent.multiplier != self.value:

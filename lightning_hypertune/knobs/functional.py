@@ -45,6 +45,14 @@ def _called_by_dispatch(caller: FrameType) -> bool:
     return caller.f_code.co_name == "__torch_function__"
 
 
+def _read(sums: Tensor, input: Tensor, target: Tensor, **options: Any) -> None:
+    # The caller of an unreduced loss may mask it. Under vmap, or when sharded, logits cannot be kept.
+    reduced = options.get("reduction") != "none" and options.get("reduce") is not False
+    if reduced and type(input) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(input):
+        read = read_logits(input.detach(), target, options.get("weight"), options.get("ignore_index", -100))
+        sums += read.to(sums.device)
+
+
 @dataclass
 class _Site:
     name: str
@@ -193,11 +201,6 @@ class FunctionalCalls:
         # A caller that passes another rate than it did at first follows a schedule of its own.
         return site.rate.value if site is not None and rate == site.authored else rate
 
-    def _read(self, sums: Tensor, logits: Tensor, target: Tensor, ignore_index: int) -> None:
-        # Under vmap, or with sharded logits, the numbers are not this process's to keep.
-        if type(logits) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(logits):
-            sums += read_logits(logits.detach(), target, ignore_index).to(sums.device)
-
     def _wrap_cross_entropy(self) -> Callable[..., Tensor]:
         def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
             # Under a tracing mode the real function calls itself again, by the name that is patched.
@@ -206,7 +209,7 @@ class FunctionalCalls:
             kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
             given = kwargs.pop("label_smoothing", 0.0)
             if not torch.compiler.is_compiling() and self._sums is not None:
-                self._read(self._sums, kwargs["input"], kwargs["target"], kwargs.get("ignore_index", -100))
+                _read(self._sums, **kwargs)
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):
                 self._smoothing = _Smoothing(float(given), self._device)
             if self._recording and not given and kwargs["input"].min() < -1e3:

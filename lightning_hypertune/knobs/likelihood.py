@@ -12,21 +12,28 @@ _MOST_LOGITS = 2**20
 
 
 @torch.no_grad()
-def read_logits(logits: Tensor, target: Tensor, ignore_index: int = -100) -> Tensor:
-    """Sums over the positions: of the plain cross-entropy, of the predictions' entropy, and of 1."""
+def read_logits(
+    logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = -100
+) -> Tensor:
+    """Sums over the positions: of the plain cross-entropy, of the predictions' entropy, and of 1.
+
+    A position counts as much as the `weight` of its class.
+    """
     rows = torch.atleast_2d(logits).movedim(1, -1).flatten(0, -2)
     stride = math.ceil(max(1, rows.numel()) / _MOST_LOGITS)
     # A masked class has a logit of -inf and no share of either sum.
     logs = rows[::stride].float().log_softmax(1).clamp(min=-1e4)
     if target.is_floating_point():
         shares = torch.atleast_2d(target).movedim(1, -1).flatten(0, -2)[::stride]
-        surprise, counted = -(shares * logs).sum(1), torch.ones_like(logs[:, 0])
+        shares = shares.float() if weight is None else shares * weight.float()
+        surprise, counted = -(shares * logs).sum(1), shares.sum(1)
     else:
         labels = target.reshape(-1)[::stride].long()
-        counted = labels != ignore_index
-        surprise = -logs.gather(1, (labels * counted)[:, None])[:, 0]
-    entropy = -(logs.exp() * logs).sum(1)
-    return (torch.stack([surprise, entropy, torch.ones_like(entropy)]) * counted).sum(1)
+        kept = labels != ignore_index
+        labels = labels * kept
+        counted = kept.float() if weight is None else kept * weight.float()[labels]
+        surprise = -counted * logs.gather(1, labels[:, None])[:, 0]
+    return torch.stack([surprise, -counted * (logs.exp() * logs).sum(1), counted]).sum(1)
 
 
 @dataclass

@@ -40,7 +40,8 @@ class RateDescent:
         greedy: The multiplier at which steps began to end uphill, or 0 until then.
         turn: The multiplier at which the present run of uphill ends began.
         level: The multiplier before the ceiling began to fall.
-        rate, peak: The user's own rate, and its highest so far.
+        ceiling: The share of `level` that the multiplier may have now.
+        rate, peak: The user's own rate, and its highest so far, which it reached on step `risen`.
     """
 
     low: float
@@ -56,7 +57,10 @@ class RateDescent:
     too_long: int = 0
     rate: float = 0.0
     peak: float = 0.0
+    steps: int = 0
+    risen: int = 0
     warming: bool = False
+    ceiling: float = 1.0
 
     @property
     def settled(self) -> bool:
@@ -69,12 +73,20 @@ class RateDescent:
         every = min(max(4, horizon // 1000), 25)
         return every, max(1, min(horizon // _UPDATES, _LONGEST_WINDOW) // every)
 
-    def follow(self, rate: float) -> None:
+    def follow(self, rate: float, full_rate: float = 0.0, patience: float = 0) -> None:
         """Take the user's own rate for the coming step.
 
         A warm-up is not to be cancelled by a multiplier that makes up for it, nor multiplied by one that did.
+        One that is below `full_rate` may pause for `patience` steps, as when it rises once an epoch.
         """
-        self.warming = rate > self.peak
+        self.steps += 1
+        # A warm-up that is set after each step leaves the first at the full rate.
+        if self.steps == 2 and rate < self.peak / 2:
+            self.peak = 0.0
+        if rate > self.peak:
+            self.risen = self.steps
+        paused = self.peak == rate < 0.99 * full_rate and self.steps - self.risen <= patience
+        self.warming = rate > self.peak or paused
         if self.warming and self.multiplier > 1 and self.peak:
             lowered = max(self.multiplier * self.peak / rate, 1.0, self.low)
             self.greedy *= lowered / self.multiplier
@@ -112,13 +124,16 @@ class RateDescent:
     def _move(self, wanted: float, progress: float) -> None:
         if self.warming:
             wanted = min(wanted, max(1.0, self.multiplier))
-        # It lies above 1 wherever the user's schedule falls at least as fast.
-        ceiling = 2 * (1 - progress) * self.peak / self.rate
-        falling = ceiling < 1 and self.level and (self.settled or self.greedy)
-        if falling:
-            wanted = min(wanted, ceiling * self.level)
+        # It is 1 wherever the user's schedule falls at least as fast.
+        ceiling = _within(2 * (1 - progress) * self.peak / self.rate, 1e-6, 1.0)
+        if not (self.level and (self.settled or self.greedy)):
+            ceiling = 1.0
+        # The ceiling rises when a finished run is given more epochs, and takes the multiplier with it.
+        if min(ceiling, self.ceiling) < 1:
+            wanted = min(wanted * max(1.0, ceiling / self.ceiling), ceiling * self.level)
+        self.ceiling = ceiling
         self.multiplier = _within(max(wanted, self.greedy / _DEEPEST_FALL), self.low, self.high)
-        if not falling:
+        if ceiling == 1:
             self.level = self.multiplier
 
     def _relative_fall(self, at_end: float, at_start: float, squared_gradient: float) -> float | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..stn.shards import piece
 from .vectors import wide
 
-# About so many entries of a larger weight stand for all of them.
+# Whole columns of a larger weight, with about so many entries, stand for all of it.
 _SAMPLE = 8192
 
 
@@ -22,10 +22,21 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _gradient(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        return torch.zeros_like(weight)
-    return weight.grad.to_dense() if weight.grad.is_sparse else weight.grad
+def _gradient(weight: Tensor, stride: int) -> Tensor:
+    """Its `piece`. That of an embedding is made without the whole, dense gradient."""
+    gradient = weight.grad
+    if gradient is None:
+        return torch.zeros_like(piece(weight, stride))
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        rows, values = gradient._indices()[0], piece(gradient._values(), stride)
+        return torch.zeros_like(piece(weight, stride)).index_add_(0, rows, values)
+    return piece(gradient.to_dense() if gradient.is_sparse else gradient, stride)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    device = parts[0].device
+    joined = torch.cat([_real(p if p.device == device else p.to(device)).reshape(-1) for p in parts])
+    return joined.to(wide(joined.dtype))
 
 
 class StepProbe:
@@ -82,22 +93,15 @@ class StepProbe:
         if layout != self._layout and moving:
             self._layout, self._strides = layout, [_stride(params[index]) for index in moving]
             self._counts = self._weights(params)
-            chosen = [params[index] for index in moving]
-            sizes = [part.numel() for part in self._parts(chosen)]
-            for part, weight in zip(self._counts.split(sizes), chosen, strict=True):
-                part.fill_(_real(piece(weight)).numel() / max(1, len(part)))
+            sizes = [_real(piece(p, stride)).numel() for p, stride in self._chosen(params)]
+            for part, index in zip(self._counts.split(sizes), moving, strict=True):
+                part.fill_(_real(piece(params[index])).numel() / max(1, len(part)))
+
+    def _chosen(self, params: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+        return [(params[index], stride) for index, stride in zip(self._moving, self._strides, strict=True)]
 
     def _weights(self, params: Sequence[Tensor]) -> Tensor:
-        return self._sample([params[index] for index in self._moving])
+        return _joined([piece(*each) for each in self._chosen(params)])
 
     def _gradients(self, params: Sequence[Tensor]) -> Tensor:
-        return self._sample([_gradient(params[index]) for index in self._moving])
-
-    def _parts(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [_real(piece(t, stride)).reshape(-1) for t, stride in zip(tensors, self._strides, strict=True)]
-
-    def _sample(self, tensors: Sequence[Tensor]) -> Tensor:
-        parts = self._parts(tensors)
-        device = parts[0].device
-        joined = torch.cat([p if p.device == device else p.to(device) for p in parts])
-        return joined.to(wide(joined.dtype))
+        return _joined([_gradient(*each) for each in self._chosen(params)])

@@ -119,6 +119,33 @@ def test_a_warm_up_is_not_cancelled():
     assert max(factors[:80]) == 1 and max(factors) > 100
 
 
+class WarmedByEpoch(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [LinearLR(optimizer, 0.01, total_iters=2)]
+
+
+class WarmedByHand(Net):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure=closure)
+        optimizer.param_groups[0]["lr"] = 1e-5 * min(1, (self.trainer.global_step + 1) / 82)
+
+
+@pytest.mark.parametrize("model", [WarmedByEpoch, WarmedByHand])
+def test_nor_is_a_warm_up_by_epoch_or_by_hand(model):
+    fit(tuner := LearningRateCallback(), model=partial(model, lr=1e-5), data=longer(), max_epochs=6)
+    factors = [tuner.schedule.at(step)["lr_multiplier"] for step in range(240)]
+    assert max(factors[:80]) == 1 and max(factors) > 20
+
+
+def test_the_rate_comes_back_when_a_finished_run_gets_more_epochs(tmp_path):
+    run = partial(fit, model=partial(Net, lr=0.1), data=longer())
+    run(LearningRateCallback(), max_epochs=5).save_checkpoint(tmp_path / "end.ckpt")
+    run(tuner := LearningRateCallback(), max_epochs=12, ckpt_path=tmp_path / "end.ckpt")
+    level, end, resumed = (tuner.schedule.at(step)["lr_multiplier"] for step in (100, 199, 210))
+    assert end < level / 10 and level / 2 < resumed < 2 * level
+
+
 @each_method
 def test_bounds_hold_and_a_run_at_a_bound_says_so(method):
     tuner = LearningRateCallback(method, bounds=(0.5, 2))

@@ -100,6 +100,34 @@ def test_logits_are_read_as_torch_reads_them(shape, soft):
     assert read_logits(logits, target, **options).tolist() == pytest.approx(list(map(float, expected)), 1e-5)
 
 
+def tuned_with(loss):
+    class Spelled(small.Net):
+        def loss(self, batch):
+            return loss(self.net(batch[0]), batch[1], self.training)
+
+    small.fit(tuner := STNCallback("dropout/*"), model=Spelled)
+    return tuner.state_dict()["loop"]["strain"]
+
+
+def test_a_class_of_no_weight_is_read_like_an_ignored_one():
+    ignored = tuned_with(lambda logits, y, _: F.cross_entropy(logits, y, ignore_index=0))
+    weighted = tuned_with(lambda logits, y, _: F.cross_entropy(logits, y, torch.tensor([0.0, 1, 1])))
+    assert ignored["gap"] and weighted == pytest.approx(ignored, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, y, _: (F.cross_entropy(logits, y, reduction="none") * (y > 0)).mean(),
+        lambda logits, y, training: (
+            F.cross_entropy(logits, y) + (0 * F.cross_entropy(torch.zeros(len(y), 99), y) if training else 0)
+        ),
+    ],
+)
+def test_masked_and_auxiliary_losses_are_not_taken_for_strain(loss):
+    assert tuned_with(loss) == {"gap": 0, "cost": 0}
+
+
 @pytest.mark.parametrize("knobs", ["auto", "dropout/*"])
 def test_a_real_fit_measures_what_dropout_costs_without_the_smoothing(knobs):
     def cost(rate):

@@ -97,9 +97,23 @@ def test_groups_and_the_schedule_carry_over(scheduler):
     assert own[-1, 0] < 0.2 * own.max()
     with pytest.warns(UserWarning, match="weight decay of 0.1 is left out"):
         trainer = fit({"_target_": "lightning_hypertune.optim.DoG"}, scheduler)
-    torch.testing.assert_close(rates(trainer), own / 0.01)
+    torch.testing.assert_close(rates(trainer), own / own.max())
     assert decays(trainer) == [0, 0]
     torch.testing.assert_close(rates(fit({"_target_": "lightning_hypertune.optim.Mechanic"}, scheduler)), own)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda o: lr_scheduler.CyclicLR(o, 1e-4, 1e-2, step_size_up=5),
+        lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.01 * min((step + 1) ** -0.5, (step + 1) / 8)),
+    ],
+)
+def test_the_peak_of_a_schedule_is_a_rate_of_one_wherever_it_lies(scheduler, monkeypatch):
+    monkeypatch.setitem(SCHEDULERS, "odd", lambda o: {"scheduler": scheduler(o), "interval": "step"})
+    own = rates(fit({"_target_": None}, "odd"))[:, 0]
+    followed = rates(fit({"_target_": "lightning_hypertune.optim.DoG", "weight_decay": 0.0}, "odd"))[:, 0]
+    torch.testing.assert_close(followed, own / own.max())
 
 
 def test_decay_carries_over_where_it_means_the_same_and_schedule_free_has_no_schedule():

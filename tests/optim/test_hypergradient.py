@@ -41,6 +41,19 @@ def test_readings_are_the_derivatives_of_the_loss_in_the_rate(optimizer, shape, 
     assert at_start == pytest.approx((loss(-1e-6) - loss(1e-6)) / 2e-6, rel=tolerance)
 
 
+def test_a_sparse_gradient_reads_like_the_dense_one():
+    def reading(sparse):
+        torch.manual_seed(0)
+        table, probe = torch.nn.Embedding(3000, 8, sparse=sparse), StepProbe()
+        table(torch.tensor([1, 5, 5])).square().sum().backward()
+        probe.begin([table.weight])
+        torch.optim.SGD([table.weight], 0.1).step()
+        probe.end([table.weight], 0.1)
+        return probe.read([table.weight])
+
+    torch.testing.assert_close(reading(True), reading(False))
+
+
 @pytest.mark.parametrize("curvature", [0.01, 2.0, 30.0])
 def test_on_a_parabola_the_rate_settles_between_the_greedy_one_and_its_overshoot(curvature):
     descent = RateDescent(1e-4, 1e4, 0.01)
