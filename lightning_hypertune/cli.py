@@ -41,7 +41,7 @@ OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
 
 def main() -> None:
     OmegaConf.register_new_resolver("repeat", repeat, replace=True)
-    sys.argv[1:] = map(_without_password, sys.argv[1:])
+    sys.argv[1:] = _unnested([_without_password(argument) for argument in sys.argv[1:]])
     if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
         # Overrides must stand side by side.
         overrides = (index for index, word in enumerate(sys.argv) if index and "=" in word and word[0] != "-")
@@ -61,6 +61,20 @@ def _without_password(argument: str) -> str:
     if password is not None:
         os.environ[PASSWORD_VARIABLE] = password
     return f"{key}='{url}'"
+
+
+def _unnested(arguments: list[str]) -> list[str]:
+    """Hydra cannot put `optimizer.lr` inside the list that `optimizer` is, so it becomes one dotted key."""
+    prefix = "search.space."
+    lists = tuple(
+        f"{key_of(each)}." for each in arguments if key_of(each).startswith(prefix) and "=[" in each
+    )
+    rewritten = []
+    for argument in arguments:
+        key, value = key_of(argument), argument.partition("=")[2]
+        is_inside = key.startswith(lists) and argument.startswith("+")
+        rewritten.append(f"++search.space={{{key.removeprefix(prefix)}:{value}}}" if is_inside else argument)
+    return rewritten
 
 
 def _is_reference(password: str) -> bool:

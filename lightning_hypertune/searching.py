@@ -1,6 +1,8 @@
 """A search on the command line. Each trial is the job's configuration with a few more overrides."""
 
 import copy
+import re
+import shlex
 import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -15,7 +17,7 @@ from lightning.pytorch.loggers import WandbLogger
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from .configuration import ConfigError, build, flattened, key_of, resolve
-from .configured_space import read_space, require_some, space_around
+from .configured_space import RATES, read_space, require_some, space_around
 from .credentials import split_password
 from .experiment import assemble, loggable, refuse_restarts
 from .search import Choice, Fit, Params, SearchError, SearchResult, search
@@ -33,6 +35,8 @@ _INCIDENTAL = (
     *(f"{key}*" for key in _PLACEMENT),
 )
 _ABSENT = object()
+# Quoted text, or punctuation with the spaces around it, at which a shell would split an override.
+_SPACING = re.compile(r"""('[^']*'|"[^"]*")|\s*([][{},:])\s*""")
 
 
 def run_search(config: DictConfig, folder: Path, *, multirun: bool = False) -> SearchResult:
@@ -140,7 +144,7 @@ class _Trials:
         """The arguments of a single run with this setting, but for --config-dir."""
         config = self._before_values(params)
         job = [
-            override
+            _SPACING.sub(lambda found: found[1] or found[2], override)
             for override in self._job.overrides.task
             if key_of(override).partition(".")[0] != "search"
             if key_of(override) not in params or override.startswith("+")
@@ -194,10 +198,9 @@ def _reason_to_refuse(key: str, config: DictConfig, space: Mapping[str, Paramete
         and "pretraining.method" not in space
     ):
         return "nothing is pretrained; set pretraining.method"
-    if key in ("model.lr", "model.optimizer") and "lr" in settings["optimizer"]:
-        return (
-            "the chosen optimizer takes the place of the model's; search optimizer.lr, or use optimizer=own"
-        )
+    if section == "model" and name in (*RATES, "optimizer", "weight_decay") and "lr" in settings["optimizer"]:
+        instead = "optimizer.weight_decay" if name == "weight_decay" else "optimizer.lr"
+        return f"the chosen optimizer takes the place of the model's; search {instead}, or use optimizer=own"
     # Any other argument of a class is checked when that is built.
     if not _has(config, key) and section not in (
         "model",
@@ -218,6 +221,10 @@ def _report(result: SearchResult, trials: _Trials, is_around: bool) -> None:
         overrides.append("direction=maximize")
     (result.folder / "overrides.txt").write_text(" ".join(overrides) + "\n", encoding="utf-8")
     print(f"\n{result}")
-    wider = [f"'++search.space.{e.name}={spell(e.spec)}'" for e in result.edges if e.spec and "low" in e.spec]
-    if wider:
-        print("To widen those ranges, add", *["search.auto=true"] * is_around, *wider)
+    if wider := {edge.name: edge.spec for edge in result.edges if edge.spec and "low" in edge.spec}:
+        more = [
+            f"hydra.run.dir={spell(str(result.folder))}",
+            f"search.trials={2 * sum(result.counts.values())}",
+        ]
+        more += ["search.auto=true"] * is_around
+        print("To go on with wider ranges, add", shlex.join([*more, f"++search.space={spell(wider)}"]))

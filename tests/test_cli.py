@@ -251,6 +251,8 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("search=tpe +search.space.tuner=[none,best]", "tuner/best"),
         ("search=tpe +search.space.tuner.lr=[0.1] tuner=none", "does not use it"),
         ("search=tpe +search.space.model.lr=[0.1] optimizer=dog", "search optimizer.lr"),
+        ("search=tpe +search.space.model.weight_decay=[0.1] optimizer=prodigy", "optimizer.weight_decay"),
+        ("search=tpe +search.space.model.learning_rate=[0.1] optimizer=prodigy", "search optimizer.lr"),
         ("--multirun search=tpe strategy=ddp trainer.accelerator=cpu", "strategy=ddp_spawn"),
     ],
 )

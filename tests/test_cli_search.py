@@ -104,12 +104,26 @@ def test_own_classes_and_config_dir_are_searched_with_groups_and_conditions(hype
 def test_a_search_resumes_in_its_folder_and_refuses_other_settings(hypertune, capsys):
     job = "search=random", "tuner=none", "+search.space.model.weight_decay={low:0.01,high:1.0,log:true}"
     hypertune(*job, "search.trials=1", "search.queue=[{model.weight_decay:0.01}]")
-    wider = shlex.split(re.search("To widen those ranges, add (.*)", capsys.readouterr().out)[1])
+    wider = shlex.split(re.search("To go on with wider ranges, add (.*)", capsys.readouterr().out)[1])
     with pytest.raises(SystemExit):
         hypertune(*job, "trainer.max_epochs=3")
     assert "trainer.max_epochs was 2 and is now 3" in capsys.readouterr().err
-    done = trials(hypertune(*job, "search.trials=2", *wider))
+    done = trials(hypertune(*job, "search.trials=1", *wider, folder="elsewhere").with_name("run"))
     assert [trial.distributions["model.weight_decay"].low for trial in done] == [0.01, 0.001]
+
+
+def test_a_group_and_its_option_are_searched_and_the_overrides_survive_a_shell(hypertune):
+    rate = "+search.space.optimizer.lr={choices:[0.05],when:{optimizer:adagrad}}"
+    job = (
+        "search=grid",
+        "tuner=none",
+        "++model.channels=[4, 4]",
+        "+search.space.optimizer=[own,adagrad]",
+        rate,
+    )
+    folder = hypertune(*job)
+    assert {trial.params.get("optimizer.lr") for trial in trials(folder)} == {None, 0.05}
+    assert rerun(hypertune, folder)["test_loss"] == pytest.approx(result(folder)["test_loss"])
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from ..callbacks import internals
@@ -63,7 +62,10 @@ def inputs_of(layer: nn.Linear, model: nn.Module, batches: Iterable[Any]) -> Ten
     with _in_eval_mode(model), layer.register_forward_pre_hook(keep):
         for batch in batches:
             with suppress(_Reached):
-                model(*move_data_to_device(batch[:-1] or batch, layer.weight.device))
+                inputs = (
+                    x.to(layer.weight.dtype) if x.is_floating_point() else x for x in batch[:-1] or batch
+                )
+                model(*(x.to(layer.weight.device) for x in inputs))
     if not rows:
         raise SetupError(f"The model's forward() never calls {layer}. Name a layer that it does call.")
     return torch.cat(rows)

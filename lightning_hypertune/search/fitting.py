@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import lightning as L
 
@@ -14,7 +15,7 @@ from ..errors import SetupError, refuse
 from ..report.schedule import Schedule
 from .folds import folded, part_of
 from .judging import Judge, Watch, for_spawned_ranks
-from .options import PLACEMENT, Options
+from .options import PLACEMENT, Options, SearchError
 from .space import Labels, Space
 from .team import Team
 
@@ -97,6 +98,7 @@ class Fit:
 class Fitter:
     def __init__(self, build: Callable[[Params], Fit], space: Space, options: Options, team: Team) -> None:
         self._build, self._space, self._options, self._team = build, space, options, team
+        self._trained: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def build(self, order: Order) -> Fit:
         fit = self._build(Params(self._space.values(order.labels), order))
@@ -116,8 +118,10 @@ class Fitter:
             if self._options.seed is not None:
                 L.seed_everything(self._options.seed, workers=True, verbose=False)
             fit = self.build(order)
-            is_refit = self._options.folds is not None and order.fold is None
-            watch = Watch(self._options.monitor, Path(order.folder, CHECKPOINT), may_be_blind=is_refit)
+            if order.checkpoint is None:
+                self._require_new_weights(fit.model)
+            has_length = fit.trainer.get("max_epochs") is not None or fit.trainer.get("max_steps", -1) != -1
+            watch = Watch(self._options.monitor, Path(order.folder, CHECKPOINT), has_length=has_length)
             trainer = self._trainer(fit, order, watch)
         if order.checkpoint is not None:
             with self._team.together():
@@ -131,25 +135,37 @@ class Fitter:
                 return {}
             return _tuned_values(trainer, Path(order.folder))
 
+    def _require_new_weights(self, model: L.LightningModule) -> None:
+        """Frozen weights may be shared."""
+        weights = {id(weight): weight for weight in model.parameters() if weight.requires_grad}
+        if any(key in self._trained for key in weights):
+            raise SearchError(
+                "build returned weights that an earlier fit has trained, so the scores would not be "
+                "comparable. Make the model inside build, or give each fit a copy.deepcopy of it."
+            )
+        self._trained.update(weights)
+
     def _trainer(self, fit: Fit, order: Order, watch: Watch) -> L.Trainer:
         options: dict[str, Any] = _QUIET | {"default_root_dir": order.folder} | fit.trainer
         given = options.get("callbacks") or []
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
         is_native = isinstance(fit.model, L.LightningModule)
-        # Where the Trainer knows `watch` for a Checkpoint, it must allow those, and then adds none itself.
-        options["enable_checkpointing"] = is_native or any(internals.is_a(c, "Checkpoint") for c in callbacks)
+        package = importlib.import_module("lightning.pytorch" if is_native else "pytorch_lightning")
+        # The watch is a Checkpoint, so the Trainer must allow those, and then adds none itself.
+        options["enable_checkpointing"] = True
         options["enable_progress_bar"] |= any(internals.is_a(c, "ProgressBar") for c in callbacks)
-        options["callbacks"] = [*callbacks, watch]
+        options["callbacks"] = [*callbacks, watch.as_callback(package)]
         if order.checkpoint is not None:
             options["logger"] = False
-        package = L if is_native else importlib.import_module("pytorch_lightning")
         return package.Trainer(**options, **copy.deepcopy(self._options.placement))
 
     def _fit(self, trainer: L.Trainer, fit: Fit, order: Order, watch: Watch, judge: Judge | None) -> None:
         train, val = fit.train, fit.val
         with ExitStack() as stack:
-            if order.fold is not None:
-                fold = order.fold, self._options.folds or 0
+            # The winner's refit needs something to stop, tune and choose its checkpoint on.
+            has_val = val is not None or internals.defines(fit.loader_hooks, "val_dataloader")
+            if self._options.folds and (order.fold is not None or not has_val):
+                fold = order.fold or 0, self._options.folds
                 if train is None:
                     stack.enter_context(folded(fit.loader_hooks, *fold))
                     val = None

@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import fmean
 from threading import Thread
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 
+from ..callbacks import internals
 from ..callbacks.ranks import Ranks
 from ..errors import SetupError
 from .options import Options
@@ -26,6 +26,7 @@ class Report(NamedTuple):
     metrics: dict[str, float]
     planned: int
     is_last: bool
+    patience: int | None
 
 
 class Verdict(NamedTuple):
@@ -86,20 +87,26 @@ class Judge:
         return self._best
 
 
-class Watch(Checkpoint):
-    """As a `Checkpoint` it runs after all else that logs, and saves the weights that were scored.
+class Watch:
+    """Reads the score, and saves the weights that were scored.
 
-    The sanity check is passed over, and a tuner's side passes call no hooks. With `may_be_blind`, a fit
-    that has no validation data keeps its last weights.
+    The sanity check is passed over, and a tuner's side passes call no hooks. A fit without `has_length` was
+    given no limit: Lightning's default of 1,000 epochs says nothing of how long it will run.
     """
 
-    def __init__(self, monitor: str, path: Path, *, may_be_blind: bool) -> None:
+    def __init__(self, monitor: str, path: Path, *, has_length: bool) -> None:
         self.ask: Callable[[Report], Verdict] | None = None
-        self._monitor, self._path, self._may_be_blind = monitor, path, may_be_blind
+        self._monitor, self._path, self._has_length = monitor, path, has_length
         self._count = 0
         self._is_late = self._is_due = False
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def as_callback(self, package: Any) -> Any:
+        """A `Checkpoint` of the Trainer's own Lightning package runs after all else that logs."""
+        callback = package.callbacks.Checkpoint()
+        callback.on_validation_end, callback.on_train_epoch_end = self._validated, self._epoch_ended
+        return callback
+
+    def _validated(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         # A metric that is logged at the end of the training epoch would here be that of the epoch before.
@@ -110,10 +117,8 @@ class Watch(Checkpoint):
         else:
             self._score(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._may_be_blind and not trainer.enable_validation:
-            trainer.save_checkpoint(self._path, weights_only=False)
-        elif self._is_due or not trainer.enable_validation:
+    def _epoch_ended(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_due or not trainer.enable_validation:
             self._is_due = False
             self._score(trainer)
 
@@ -128,11 +133,13 @@ class Watch(Checkpoint):
                 f"{', '.join(metrics) or '(nothing is logged)'}."
             )
         score, verdict = fmean(scores), None
-        length = self._length(trainer)
+        length = self._length(trainer) if self._has_length else None
         if self.ask is not None and trainer.is_global_zero:
             planned = _ASSUMED_VALIDATIONS if length is None else round(self._count * length)
             is_last = length is not None and length <= 1
-            verdict = self.ask(Report(score, metrics | {self._monitor: score}, planned, is_last))
+            stoppers = (c for c in trainer.callbacks if internals.is_a(c, "EarlyStopping"))  # type: ignore[attr-defined]
+            patience = min((stopper.patience for stopper in stoppers), default=None)
+            verdict = self.ask(Report(score, metrics | {self._monitor: score}, planned, is_last, patience))
         verdict = trainer.strategy.broadcast(verdict)
         if verdict and verdict.save:
             trainer.save_checkpoint(self._path, weights_only=False)

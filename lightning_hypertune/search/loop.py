@@ -101,8 +101,8 @@ def _lead(fitter: Fitter, space: Space, options: Options, queue: list[Labels]) -
             if options.screen and records.recall("screening") is None:
                 shortlist(records, fitter, space, options, folder)
         worker = _Worker(records, Sampling(records, space, options, grid), fitter, space, options, folder)
-        worker.work(began)
-        return conclude(records, fitter, space, options, folder, began)
+        ran = worker.work(began)
+        return conclude(records, fitter, space, options, folder, began, ran)
 
 
 class _Worker:
@@ -120,9 +120,9 @@ class _Worker:
         self._failures: list[str] = []
         self._cause: BaseException | None = None
 
-    def work(self, began: float) -> None:
-        """Run trials until the budget is spent."""
-        records, options = self._records, self._options
+    def work(self, began: float) -> int:
+        """Run trials until the budget is spent, and return how many."""
+        records, options, ran = self._records, self._options, 0
         start: dict[str, Any] = {"total": self._sampling.budget(), "initial": len(records.counted())}
         with Tqdm(desc=options.name, unit="trial", disable=not options.progress, **start) as bar:
             while True:
@@ -140,8 +140,10 @@ class _Worker:
                     if spent >= 1 or self._has_stalled(counted, best):
                         break
                     self._run_one(turn, spent, best)
+                    ran += 1
         if not records.best() and self._failures and not records.trials(TrialState.RUNNING):
             self._give_up()
+        return ran
 
     def _has_stalled(self, counted: list[FrozenTrial], best: FrozenTrial | None) -> bool:
         if best is None or self._options.plateau is None:
@@ -192,7 +194,7 @@ class _Worker:
     def _evaluate(self, trial: optuna.Trial, labels: Labels, to_beat: float, folder: Path) -> float:
         def is_hopeless(count: int, best: float, report: Report) -> bool:
             trial.report(best, count)
-            return not report.is_last and self._sampling.should_prune(trial, count, report.planned)
+            return not report.is_last and self._sampling.should_prune(trial, count, report)
 
         options = self._options
         order = Order(labels, f"trial-{trial.number}", self._records.group, str(folder))
@@ -223,8 +225,9 @@ class _Worker:
         """After a trial: report it, free what it held, and stop if trials keep failing."""
         options, records, error = self._options, self._records, trial.user_attrs.get("error")
         if options.progress:
-            verdict = f"{options.monitor} {trial.value:.4g}" if error is None else f"failed, {error}"
-            pruned = f", pruned at validation {trial.last_step}" * (trial.state == TrialState.PRUNED)
+            score = "no score" if trial.value is None else f"{options.monitor} {trial.value:.4g}"
+            verdict = score if error is None else f"failed, {error}"
+            pruned = f", pruned at validation {trial.last_step or 0}" * (trial.state == TrialState.PRUNED)
             setting = " ".join(as_overrides(self._space.printable(trial.params), digits=3))
             Tqdm.write(f"Trial {trial.number} ({setting}): {verdict.partition(chr(10))[0]}{pruned}")
         if options.after_trial is not None:

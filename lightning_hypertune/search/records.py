@@ -26,7 +26,7 @@ from .space import Space
 FORMAT = 1
 _KEY = "hypertune"
 _SCORED = (TrialState.COMPLETE, TrialState.PRUNED)
-_REMEDY = "give the search another name or folder, or change it back"
+_REMEDY = "change it back, or use a new folder and, in a shared storage, a new name"
 
 
 class Records:
@@ -135,6 +135,8 @@ class Records:
         marker = folder / "trials" / "study.txt"
         if marker.exists() and (owner := marker.read_text(encoding="utf-8").strip()) != self.group:
             raise SetupError(f"{folder} holds the trials of another study, {owner}. Choose another folder.")
+        if not marker.exists() and any(marker.parent.glob("*")):
+            raise SetupError(f"{marker.parent} holds files that no search made. Choose another folder.")
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.write_text(self.group + "\n", encoding="utf-8")
 

@@ -48,6 +48,7 @@ class SearchResult:
         test: Its test scores. No other trial is tested.
         values: What its tuner ended on.
         counts: The number of trials in each state.
+        ran: How many trials this call ran.
         edges: The parameters whose best value is at an end of its range.
         focus: The parameters that a focused search kept.
         group: A name for the study's W&B group.
@@ -67,6 +68,7 @@ class SearchResult:
     test: dict[str, float]
     values: dict[str, float]
     counts: dict[str, int]
+    ran: int
     importance: Importance
     edges: list[Edge]
     focus: list[str] | None
@@ -121,6 +123,10 @@ class SearchResult:
         if self.focus:
             rows.append(("focused on", ", ".join(self.focus)))
         lines = [f"{title:<16} {text}" for title, text in rows] + [str(edge) for edge in self.edges]
+        if not self.ran:
+            lines.append(
+                "No trial ran, as the study had spent its budget. For more, raise trials or plateau."
+            )
         if "running" in self.counts:
             lines.append(
                 "Trials are still running, so nothing was tested: the last worker to end does that. If their "
@@ -129,7 +135,19 @@ class SearchResult:
         return "\n".join([*lines, f"Results are in {self.folder}"])
 
 
-_PLAIN = ("trial", "monitor", "score", "labels", "metrics", "test", "counts", "focus", "group", "storage")
+_PLAIN = (
+    "trial",
+    "monitor",
+    "score",
+    "labels",
+    "metrics",
+    "test",
+    "counts",
+    "ran",
+    "focus",
+    "group",
+    "storage",
+)
 
 
 def _finite(value: Any) -> Any:

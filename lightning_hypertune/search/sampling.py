@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna import pruners, samplers
-from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, IntDistribution, distribution_to_json
 from optuna.trial import FrozenTrial, TrialState
 
 from ..errors import SetupError
 from .anova import importance
+from .judging import Report
 from .options import DEFAULT_TRIALS, Options
 from .records import Records
 from .space import Labels, Space
@@ -80,7 +81,8 @@ class Sampling:
         if options.seed is not None:
             seed = int(np.random.SeedSequence([options.seed, trial.number]).generate_state(1)[0])
         if options.method == "focused" and self._focus is None:
-            self._focus = self._records.recall("focus") or (self._narrow() if spent >= EXPLORING else None)
+            focus = self._records.recall("focus") or (self._narrow() if spent >= EXPLORING else None)
+            self._focus = focus and self._released(focus)
         random_trials = min(10, max(4, (self.budget() or 30) // 3))
         sampler: samplers.BaseSampler
         if options.method == "random" or self._explores:
@@ -114,19 +116,38 @@ class Sampling:
         worst_first = sorted(complete, key=lambda t: t.values[0], reverse=self._options.goal == "minimize")
         settings = {name: label for t in (*worst_first, best) for name, label in t.params.items()}
         fixed = {name: label for name, label in settings.items() if name not in kept}
-        focus = {"kept": [name for name in parameters if name in kept], "fixed": fixed}
+        focus = {
+            "kept": [name for name in parameters if name in kept],
+            "fixed": fixed,
+            "ranges": self._ranges(),
+        }
         self._records.remember("focus", focus)
         return focus
 
-    def should_prune(self, trial: optuna.Trial, count: int, planned: int) -> bool:
-        """At validation `count` of the `planned`. The first trial to ask fixes the rungs."""
+    def _ranges(self) -> dict[str, str]:
+        return {name: distribution_to_json(p.distribution()) for name, p in self._space.parameters.items()}
+
+    def _released(self, focus: dict[str, Any]) -> dict[str, Any]:
+        """Whoever changes the range of a held parameter wants it searched again."""
+        ranges = self._ranges()
+        if ranges == focus["ranges"]:
+            return focus
+        fixed = {n: label for n, label in focus["fixed"].items() if ranges.get(n) == focus["ranges"].get(n)}
+        focus = {"kept": [name for name in ranges if name not in fixed], "fixed": fixed, "ranges": ranges}
+        self._records.remember("focus", focus)
+        return focus
+
+    def should_prune(self, trial: optuna.Trial, count: int, report: Report) -> bool:
+        """At validation `count`. The first trial to ask fixes the rungs."""
         options = self._options
         if not options.prunes or self._explores:
             return False
         if self._rungs is None:
             if (rungs := self._records.recall("rungs")) is None:
                 # Under early stopping, few fits come near their planned length.
-                first = options.first_rung or max(1, min(planned // 9, options.patience or planned))
+                planned = report.planned
+                patience = min(filter(None, (options.patience, report.patience)), default=planned)
+                first = options.first_rung or max(1, min(planned // 9, patience))
                 self._records.remember("rungs", rungs := [first, max(first, planned)])
             trial.study.pruner = pruners.HyperbandPruner(rungs[0], rungs[1], REDUCTION)
             self._rungs = [rungs[0] * REDUCTION**power for power in range(32)]

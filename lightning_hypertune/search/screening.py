@@ -1,5 +1,6 @@
 """Ranking architectures by a linear head on frozen random features (Saxe et al., 2011)."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -20,10 +21,14 @@ _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 
 @dataclass(frozen=True)
 class Screening(Generic[Candidate]):
-    """`draws[i]` has a validation score for each draw of candidate i: accuracy, or R² for real targets."""
+    """`draws[i]` has a validation score for each draw of candidate i: accuracy, or R² for real targets.
+
+    A candidate that raised scores minus infinity, and `errors[i]` says why.
+    """
 
     candidates: list[Candidate]
     draws: list[list[float]]
+    errors: dict[int, str]
 
     @property
     def scores(self) -> list[float]:
@@ -32,7 +37,7 @@ class Screening(Generic[Candidate]):
     def best(self, count: int) -> list[Candidate]:
         """The best few, in order. If they are settings, this is a `queue` for `search`."""
         ranked = sorted(zip(self.scores, self.candidates, strict=True), key=lambda pair: -pair[0])
-        return [candidate for _, candidate in ranked[:count]]
+        return [candidate for score, candidate in ranked[:count] if score > -torch.inf]
 
 
 def screen(
@@ -66,13 +71,24 @@ def screen(
             raise SetupError("screen needs batches of (*inputs, target), and these have no target.")
         targets = [torch.cat([batch[-1] for batch in part]) for part in parts]
         scores: list[list[float]] = [[] for _ in candidates]
-        for found, candidate in zip(scores, candidates, strict=True):
-            for draw in range(draws):
-                torch.manual_seed(seed + draw)
-                network = model(candidate)
-                layer = linear_layer(network, head or _last_linear(network))
-                found.append(_ridge_score([inputs_of(layer, network, part) for part in parts], targets))
-    return Screening(list(candidates), scores)
+        errors: dict[int, str] = {}
+        for index, candidate in enumerate(candidates):
+            try:
+                for draw in range(draws):
+                    torch.manual_seed(seed + draw)
+                    network = model(candidate)
+                    layer = linear_layer(network, head or _last_linear(network))
+                    features = [inputs_of(layer, network, part) for part in parts]
+                    scores[index].append(_ridge_score(features, targets))
+            except Exception as error:
+                scores[index], errors[index] = [-torch.inf], f"{type(error).__name__}: {error}"
+                if len(errors) == len(candidates):
+                    raise
+    for reason in list(errors.values())[:1]:
+        warnings.warn(
+            f"{len(errors)} candidates could not be screened. The first gave {reason}", stacklevel=2
+        )
+    return Screening(list(candidates), scores, errors)
 
 
 def _last_linear(network: nn.Module) -> str:

@@ -1,5 +1,6 @@
 """A search's `screen` option: queue the architectures that score best with random weights."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,19 @@ def shortlist(records: Records, fitter: Fitter, space: Space, options: Options, 
     def fit_of(index: int) -> Fit:
         return fitter.build(Order(settings[index], "screening", records.group, str(folder / "screening")))
 
-    train, val = _loaders(fit_of(0))
+    for index in range(len(settings)):  # Any candidate that can be built has the data.
+        try:
+            fit = fit_of(index)
+            break
+        except Exception:
+            if index == len(settings) - 1:
+                raise
+    train, val = _loaders(fit)
     screening = screen(lambda i: fit_of(i).model, range(len(settings)), train, val, seed=options.seed or 0)
     for index in screening.best(options.screen_keep):
         records.study.enqueue_trial(architectures[index], skip_if_exists=True)
-    records.remember("screening", list(zip(architectures, screening.scores, strict=True)))
+    scores = [score if math.isfinite(score) else None for score in screening.scores]
+    records.remember("screening", list(zip(architectures, scores, strict=True)))
 
 
 def _loaders(fit: Fit) -> tuple[Any, Any]:

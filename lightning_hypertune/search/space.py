@@ -1,5 +1,6 @@
 """What a search may vary. Optuna stores *labels*: numbers, and short names for choices of any type."""
 
+import copy
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -125,7 +126,9 @@ class Choice:
         raise ValueError(f"{value!r} is not one of {list(self.choices)}")
 
     def value(self, label: Any) -> Any:
-        return self.choices[label]
+        """A model may change a list that it is given, so each gets its own."""
+        choice = self.choices[label]
+        return copy.deepcopy(choice) if isinstance(choice, list | tuple | dict) else choice
 
 
 def _label(value: Any) -> Any:

@@ -3,6 +3,8 @@
 import json
 import shutil
 import time
+import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,13 @@ from .options import Options, SearchError
 from .records import Records
 from .result import SearchResult
 from .space import Space
+from .team import describe
+
+_STORED = ("values", "metrics", "test")
 
 
 def conclude(
-    records: Records, fitter: Fitter, space: Space, options: Options, folder: Path, began: float
+    records: Records, fitter: Fitter, space: Space, options: Options, folder: Path, began: float, ran: int
 ) -> SearchResult:
     """While other workers have trials running there is only a leader, which is not tested."""
     running, best = records.trials(TrialState.RUNNING), records.best()
@@ -29,10 +34,19 @@ def conclude(
         cause = f" The last failure was {errors[-1]}" if errors else ""
         raise SearchError(f"No trial of the study has a score, so raise the number of trials.{cause}")
     final: dict[str, Any] = {"test": {}, "checkpoint": None, "values": {}, "metrics": {}}
-    if best is not None and not running:
-        final = _crown(best, records, fitter, options, folder)
-    elif best is not None:
+    if best is not None:
         final |= {key: best.user_attrs["outcome"][key] for key in ("values", "metrics")}
+    if best is not None and not running:
+        try:
+            _crown(best, final, records, fitter, options, folder)
+        except Exception as error:  # It would cost the result of the whole search.
+            (folder / "error.txt").write_text(traceback.format_exc(), encoding="utf-8")
+            lacking = "test score" if final["checkpoint"] else "checkpoint or test score"
+            warnings.warn(
+                f"The winner, trial {best.number}, has no {lacking}: {describe(error)}. The traceback is in "
+                f"{folder / 'error.txt'}. Mend the cause and run the search again in the same folder.",
+                stacklevel=4,
+            )
     labels = best.params if best else {}
     states = [trial.state for trial in records.counted()]
     result = SearchResult(
@@ -42,11 +56,12 @@ def conclude(
         trial=best.number if best else None,
         monitor=options.monitor,
         score=best.value if best else None,
-        checkpoint=final["checkpoint"] and Path(final["checkpoint"]),
+        checkpoint=final["checkpoint"],
         test=final["test"],
         values=final["values"],
         metrics=final["metrics"],
         counts={state.name.lower(): states.count(state) for state in TrialState if state in states},
+        ran=ran,
         importance=importance(records.study),
         edges=edges_of(space, labels),
         focus=(records.recall("focus") or {}).get("kept"),
@@ -61,25 +76,26 @@ def conclude(
 
 
 def _crown(
-    best: FrozenTrial, records: Records, fitter: Fitter, options: Options, folder: Path
-) -> dict[str, Any]:
-    """Put the winner's checkpoint in `folder`, and test it unless that has been done."""
-    outcome = best.user_attrs["outcome"]
-    final = {"trial": best.number, "values": outcome["values"], "metrics": outcome["metrics"]}
+    best: FrozenTrial, final: dict[str, Any], records: Records, fitter: Fitter, options: Options, folder: Path
+) -> None:
+    """Put the winner's checkpoint in `folder`, and test it unless that has been done. Fills in `final`."""
+    outcome, is_tested = best.user_attrs["outcome"], False
     own = folder / "trials" / str(best.number)
     earlier = records.recall("winner")
     places = [own, *([Path(outcome["folder"])] if outcome["folder"] else [])]
     if earlier and earlier["trial"] == best.number:
-        final, places = earlier, [*places, Path(earlier["folder"])]
+        final |= {key: earlier[key] for key in _STORED}
+        is_tested, places = True, [*places, Path(earlier["folder"])]
     elif not outcome["folder"]:
         places = []  # Anything there is from a refit that was interrupted.
     order = Order(best.params, f"trial-{best.number}-refit", records.group, str(own))
     source = next((place for place in places if (place / CHECKPOINT).exists()), None)
     if source is None:
         # It was cross-validated, or it ran on a machine whose disk this one cannot read.
-        judge, source = Judge(options, options.worst), own
-        final = {"trial": best.number, "values": fitter.run(order, judge), "metrics": judge.metrics}
-        judge.require_finite()
+        judge, source, is_tested = Judge(options, options.worst), own, False
+        values = fitter.run(order, judge)
+        judge.score()
+        final |= {"values": values, "metrics": judge.metrics, "test": {}}
 
     checkpoint = folder / "checkpoints" / CHECKPOINT
     checkpoint.parent.mkdir(exist_ok=True)
@@ -87,16 +103,17 @@ def _crown(
         shutil.copytree(source / CHECKPOINT, checkpoint, dirs_exist_ok=True)
     else:
         shutil.copyfile(source / CHECKPOINT, checkpoint)
+    final["checkpoint"] = checkpoint
     for name in ("schedule.csv", "losses.csv", "schedule.png"):
         (folder / name).unlink(missing_ok=True)  # An earlier winner's.
     if (source / "schedule.csv").exists():
         schedule = Schedule.load(source, losses=True)
         schedule.export(folder)
         schedule.plot(folder / "schedule.png")
-    if "test" not in final:
+    if not is_tested:
         final["test"] = fitter.run(order._replace(checkpoint=str(checkpoint)))
-        records.remember("winner", final | {"folder": str(source)})
-    return final | {"checkpoint": checkpoint}
+        stored = {key: final[key] for key in _STORED}
+        records.remember("winner", stored | {"trial": best.number, "folder": str(source)})
 
 
 def _write(result: SearchResult) -> None:

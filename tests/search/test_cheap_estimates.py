@@ -47,8 +47,9 @@ def test_screening_hands_its_best_few_to_a_search(tmp_path):
     def build(params):
         return Fit(mlp(params["width"]), DIGITS, max_epochs=1)
 
-    space = {"width": [1, 64, 2, 16], "idle": Float(0, 1)}
-    result = quietly(build, space, tmp_path, screen=["width"], screen_keep=2, trials=2)
+    space = {"width": [1, 64, -1, 16], "idle": Float(0, 1)}
+    with pytest.warns(UserWarning, match="1 candidates could not be screened"):
+        result = quietly(build, space, tmp_path, screen=["width"], screen_keep=2, trials=2)
     assert [trial.params["width"] for trial in result.study.trials] == [64, 16]
 
 
@@ -126,6 +127,11 @@ def test_a_resumed_fit_is_not_pretrained_again(tmp_path):
     assert again.layers == []
 
 
+def test_pretraining_works_in_double_precision():
+    small.fit(callback := Pretraining(epochs=1), model=sigmoid_net, max_epochs=1, precision="64-true")
+    assert callback.layers == ["net.0"]
+
+
 def pretrained_weights():
     trainer = small.fit(Pretraining(epochs=2), model=sigmoid_net, max_epochs=1, strategy="ddp", devices=2)
     return trainer.lightning_module.state_dict()
@@ -143,6 +149,7 @@ def test_all_ranks_start_from_one_pretraining():
         (lambda: small.fit(Pretraining()), "Name the layers"),
         (lambda: pretrain(mlp(2), DIGITS.val_dataloader(), layers=["fc"]), "It has: net.2, net.5"),
         (lambda: pretrain(sigmoid_net(), [{"x": torch.ones(1)}]), r"\(\*inputs, target\)"),
+        (lambda: screen(mlp, [2, 3], *[DIGITS.val_dataloader()] * 2, head="fc"), "not an nn.Linear"),
         (lambda: screen(mlp, [], [], []), "a candidate"),
         (lambda: screen(mlp, [2], [], []), "no batches"),
     ],

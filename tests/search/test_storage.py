@@ -122,6 +122,14 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "my notes " * 50
 
 
+def test_a_folder_of_the_users_own_trials_is_left_alone(tmp_path):
+    (tmp_path / "trials/0").mkdir(parents=True)
+    (tmp_path / "trials/0/mine.csv").touch()
+    with pytest.raises(SetupError, match="no search made"):
+        quietly(line, X, tmp_path)
+    assert (tmp_path / "trials/0/mine.csv").exists()
+
+
 def worker(folder, storage, name, gate, results):
     waits = [True]
 

@@ -5,10 +5,12 @@ import math
 from unittest import mock
 
 import lightning as L
+import optuna
 import pytest
 import pytorch_lightning as pl
 import small
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
 from optuna_dashboard import wsgi
 from scripted import Scripted, quietly, scripted, settings, states
 from torch.utils.data import DataLoader, TensorDataset
@@ -197,11 +199,14 @@ def test_cross_validation_holds_each_example_out_once_and_refits_the_winner(tmp_
 
     def build(params):
         source = data.train_dataloader() if as_loader else data
-        return Fit(Memory(fits), source, max_epochs=1, num_sanity_val_steps=0)
+        return Fit(
+            Memory(fits), source, max_epochs=1, num_sanity_val_steps=0, callbacks=[EarlyStopping("val_loss")]
+        )
 
     result = quietly(build, X, tmp_path, trials=1, folds=3)
     *folds, refit, _ = fits
-    assert sorted(n for fold in folds for n in fold["val"]) == sorted(refit["train"]) == list(range(9))
+    assert sorted(n for fold in folds for n in fold["val"]) == list(range(9))
+    assert refit["val"] == folds[0]["val"]  # There is no other validation data to stop on.
     assert all(sorted(fold["train"] + fold["val"]) == list(range(9)) for fold in folds) and len(folds) == 3
     assert result.score == pytest.approx(4) and result.checkpoint.exists()
 
@@ -219,6 +224,10 @@ def test_a_focused_search_spends_its_second_half_on_what_matters(tmp_path):
         assert len(values) > 1 if name in result.focus else values == {leader.params[name]}
     assert result.score < leader.value
 
+    held = next(name for name in space if name not in result.focus)
+    more = quietly(lambda p: scripted(9), space | {held: Float(0, 2)}, tmp_path, method="focused", trials=33)
+    assert held in more.focus and more.study.trials[-1].params[held] != leader.params[held]
+
 
 def test_a_module_of_the_other_lightning_package_is_searched(tmp_path):
     class Other(pl.LightningModule):
@@ -227,10 +236,57 @@ def test_a_module_of_the_other_lightning_package_is_searched(tmp_path):
             self.scores, self.name, self.layer = scores, name, torch.nn.Linear(1, 1)
             self.register_buffer("held", torch.zeros(()))
 
+        def on_train_epoch_end(self):
+            self.log("late_loss", float(self.scores[self.current_epoch]))
+
         training_step, validation_step = Scripted.training_step, Scripted.validation_step
         test_step, configure_optimizers = Scripted.test_step, Scripted.configure_optimizers
 
     result = quietly(
-        lambda p: scripted(p["x"], 9, model=Other), {"x": Choice([2, 1])}, tmp_path, method="grid"
+        lambda p: scripted(p["x"], 9, model=Other),
+        {"x": Choice([2, 1])},
+        tmp_path,
+        method="grid",
+        monitor="late_loss",
     )
     assert result.test == {"test_loss": 1} and len(list(tmp_path.rglob("*.ckpt"))) == 2
+
+
+def test_a_build_may_change_its_lists_and_prune_its_trial(tmp_path):
+    def build(params):
+        params["widths"].append(0)
+        if params["x"] == 2:
+            raise optuna.TrialPruned
+        return scripted(len(params["widths"]))
+
+    result = quietly(build, {"widths": [[8]], "x": [0, 1, 2]}, tmp_path, method="grid", progress=True)
+    assert {trial.value for trial in result.study.trials} == {2, None} and result.params["widths"] == [8]
+
+
+def test_weights_that_were_trained_before_are_refused(tmp_path):
+    fit = scripted(1)
+    with pytest.raises(SearchError, match="Make the model inside build"):
+        quietly(lambda _: fit, X, tmp_path)
+
+
+@pytest.mark.parametrize("folds", [None, 2])
+def test_a_fault_after_the_last_trial_keeps_the_result(tmp_path, folds):
+    def build(params):
+        return scripted(1) if "refit" not in params.name else params["absent"]
+
+    with pytest.warns(UserWarning, match="trial 0, has no .*test score: KeyError"):
+        result = quietly(build, X, tmp_path, trials=1, folds=folds)
+    assert (result.score, result.test, result.checkpoint is None) == (1, {}, folds is not None)
+    assert (tmp_path / "result.json").exists()
+    mended = quietly(lambda _: scripted(1), X, tmp_path, trials=1, folds=folds)
+    assert mended.test == {"test_loss": 1} and "No trial ran" in str(mended)
+
+
+def test_fits_that_only_early_stopping_ends_are_pruned(tmp_path):
+    def build(params):
+        return scripted(
+            *[params["x"]] * 9, max_epochs=None, callbacks=[EarlyStopping("val_loss", patience=3)]
+        )
+
+    result = quietly(build, X, tmp_path, **queued(0, 0.25, 0.5, 0.75))
+    assert result.study.user_attrs["hypertune/rungs"] == [3, 81] and "pruned" in states(result)
