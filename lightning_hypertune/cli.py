@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -37,6 +38,7 @@ IDLE_WARNINGS = (
 CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")
 # Hydra's own files are left to rank 0.
 OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
+_STORAGE_IN_DICT = re.compile(r"""(\bstorage\s*:\s*)('[^']*'|"[^"]*"|(?:\$\{[^}]*\}|[^,}])*)""")
 
 
 def main() -> None:
@@ -53,14 +55,20 @@ def main() -> None:
 def _without_password(argument: str) -> str:
     """Hydra saves and prints the arguments, and W&B uploads them. A password moves to the environment."""
     key, _, value = argument.partition("=")
-    if key_of(key) != "search.storage" or "://" not in value:
-        return argument
+    if key_of(key) == "search":
+        return _STORAGE_IN_DICT.sub(lambda found: found[1] + _public_url(found[2]), argument)
+    return f"{key}={_public_url(value)}" if key_of(key) == "search.storage" else argument
+
+
+def _public_url(value: str) -> str:
+    if "://" not in value:
+        return value
     url, password = split_password(value[1:-1] if value[0] in "'\"" and value[0] == value[-1] else value)
     if password is not None and _is_reference(password):
-        return argument
+        return value
     if password is not None:
         os.environ[PASSWORD_VARIABLE] = password
-    return f"{key}='{url}'"
+    return f"'{url}'"
 
 
 def _unnested(arguments: list[str]) -> list[str]:

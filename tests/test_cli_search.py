@@ -149,11 +149,13 @@ def test_each_trial_is_its_own_wandb_run_also_when_one_raises(hypertune, offline
     assert all(group in path.read_bytes() for path in folder.rglob("*.wandb"))
 
 
-@pytest.mark.parametrize("source", ["argument", "file"])
+@pytest.mark.parametrize("source", ["argument", "dict", "file"])
 def test_a_storage_password_is_neither_saved_nor_printed(hypertune, offline, tmp_path, capfd, source):
     """Without a server, its socket is looked for in an empty folder."""
     url = os.environ.get("HYPERTUNE_TEST_POSTGRES", f"postgresql://me:hunter2@/db?host={tmp_path}")
     secret, given = re.search(":([^:]*)@", url)[1], [f"search.storage={url}"]
+    if source == "dict":
+        given = [f"search={{storage:'{url}',points:2}}"]
     if source == "file":
         (tmp_path / "mine/search").mkdir(parents=True)
         (tmp_path / "mine/search/shared.yaml").write_text(f"method: random\nstorage: {url}\n")
@@ -174,7 +176,7 @@ def test_a_storage_password_is_neither_saved_nor_printed(hypertune, offline, tmp
     assert "postgresql+psycopg://" in printed and secret not in printed
     saved = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert len(saved) > 2 and not [path for path in saved if secret.encode() in path.read_bytes()]
-    assert (PASSWORD_VARIABLE in os.environ) == (source == "argument")
+    assert (PASSWORD_VARIABLE in os.environ) == (source != "file")
 
 
 def test_trials_run_on_ranks_that_the_command_starts(tmp_path):
