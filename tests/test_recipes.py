@@ -122,7 +122,7 @@ def test_recipe_runs_plain_tuned_and_replayed(recipe, published, request, tmp_pa
     for tuner, options in tuners.items():
         with initialize_config_module("lightning_hypertune.conf", version_base="1.3"):
             config = compose("config", [*overrides, f"tuner={tuner}", *options])
-        config.logger.save_dir = str(tmp_path)
+        config.logger.save_dir, config.search.name = str(tmp_path), recipe
         (tmp_path / tuner).mkdir()
         results[tuner] = run(resolve(config), tmp_path / tuner)
         assert results[tuner]["test_loss"] > 0
