@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .reporting import log_result, log_start
 
 # Format 1 has no "losses" or "diagnostics", and resumes with empty curves. See also `migration`.
 FORMAT_VERSION = 2
+_TRANSCRIPT = "_hypertune_transcript"
 
 
 class RecordingCallback(KnobCallback):
@@ -137,9 +139,20 @@ class RecordingCallback(KnobCallback):
         super()._release()
 
 
+def say_into(trainer: Trainer, path: Path) -> None:
+    """Have `say` write to a file. The Trainer holds the path, so that spawned ranks get it too."""
+    setattr(trainer, _TRANSCRIPT, path)
+
+
 def say(trainer: Trainer, text: str) -> None:
-    if trainer.is_global_zero:
+    if not trainer.is_global_zero:
+        return
+    if (path := getattr(trainer, _TRANSCRIPT, None)) is None:
         print(f"\n{text}", flush=True)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(f"{text}\n\n")
 
 
 def warn(trainer: Trainer, text: str) -> None:

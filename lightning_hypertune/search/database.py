@@ -57,6 +57,7 @@ class Database:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             self._engine = sqlalchemy.create_engine(url, **settings)
             with self.lock():
+                self._require_sound_file()
                 self.storage = RDBStorage(
                     self.url.replace("{", "{{").replace("}", "}}"),  # Optuna takes it for a template.
                     settings,
@@ -64,6 +65,23 @@ class Database:
                     grace_period=GRACE_SECONDS,
                     heartbeat_stale_trial_callback=self.retry,
                 )
+
+    def _require_sound_file(self) -> None:
+        """Optuna would meet a damaged page only when it first reads that table."""
+        if self._file is None or not self._file.is_file():
+            return
+        try:
+            with closing(sqlite3.connect(self._file, timeout=60)) as connection:
+                (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        except sqlite3.OperationalError:  # It is locked or unreadable, which is no damage.
+            raise
+        except sqlite3.DatabaseError as error:
+            verdict = str(error)
+        if verdict != "ok":
+            raise SetupError(
+                f"The study {self._file} is damaged: {verdict.splitlines()[-1]}. Put back a good copy, or "
+                "start the search afresh, with a new folder and storage."
+            )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -92,6 +110,8 @@ class Database:
     def _explained(subject: str) -> Iterator[None]:
         try:
             yield
+        except SetupError:
+            raise
         except ImportError as error:
             raise SetupError(
                 f"The {subject} needs a driver: {error}. For PostgreSQL, run pip install "

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import lightning as L
 
 from ..callbacks import internals
+from ..callbacks.recording import say_into
 from ..errors import SetupError, refuse
 from ..report.schedule import Schedule
 from .folds import folded, part_of
@@ -157,7 +158,9 @@ class Fitter:
         options["callbacks"] = [*callbacks, watch.as_callback(package)]
         if order.checkpoint is not None:
             options["logger"] = False
-        return package.Trainer(**options, **copy.deepcopy(self._options.placement))
+        trainer = package.Trainer(**options, **copy.deepcopy(self._options.placement))
+        say_into(trainer, Path(order.folder, "tuner.txt"))
+        return trainer
 
     def _fit(self, trainer: L.Trainer, fit: Fit, order: Order, watch: Watch, judge: Judge | None) -> None:
         train, val = fit.train, fit.val
@@ -194,9 +197,9 @@ def _logging(trainer: L.Trainer, hyperparameters: Mapping[str, Any]) -> Iterator
             wandb.finish(exit_code)
 
 
-def _tuned_values(trainer: Any, folder: Path) -> dict[str, float]:
+def _tuned_values(trainer: L.Trainer, folder: Path) -> dict[str, float]:
     """What the tuners ended on. Their schedule, which they share, goes beside a checkpoint."""
-    for callback in trainer.callbacks:
+    for callback in internals.callbacks(trainer):
         if isinstance(schedule := getattr(callback, "schedule", None), Schedule) and schedule:
             if (folder / CHECKPOINT).exists():
                 schedule.export(folder)

@@ -137,7 +137,7 @@ class Watch:
         if self.ask is not None and trainer.is_global_zero:
             planned = _ASSUMED_VALIDATIONS if length is None else round(self._count * length)
             is_last = length is not None and length <= 1
-            stoppers = (c for c in trainer.callbacks if internals.is_a(c, "EarlyStopping"))  # type: ignore[attr-defined]
+            stoppers = (c for c in internals.callbacks(trainer) if internals.is_a(c, "EarlyStopping"))
             patience = min((stopper.patience for stopper in stoppers), default=None)
             verdict = self.ask(Report(score, metrics | {self._monitor: score}, planned, is_last, patience))
         verdict = trainer.strategy.broadcast(verdict)

@@ -17,6 +17,7 @@ from ..errors import SetupError, refuse
 from .features import first_examples, inputs_of, linear_layer
 
 METHODS = ("autoencoder", "rbm")
+EPOCHS, LR, BATCH_SIZE, EXAMPLES = 10, 3e-3, 64, 50_000
 
 
 def autoencoder_gradients(
@@ -93,10 +94,10 @@ def pretrain(
     method: str = "autoencoder",
     *,
     layers: Sequence[str] | None = None,
-    epochs: int = 10,
-    lr: float = 3e-3,
-    batch_size: int = 64,
-    examples: int = 50_000,
+    epochs: int = EPOCHS,
+    lr: float = LR,
+    batch_size: int = BATCH_SIZE,
+    examples: int = EXAMPLES,
 ) -> list[str]:
     """Replace the weights of a stack of sigmoid layers, lowest first, and return their paths.
 
@@ -151,10 +152,10 @@ class Pretraining(Callback):
         method: str = "autoencoder",
         *,
         layers: Sequence[str] | None = None,
-        epochs: int = 10,
-        lr: float = 3e-3,
-        batch_size: int = 64,
-        examples: int = 50_000,
+        epochs: int = EPOCHS,
+        lr: float = LR,
+        batch_size: int = BATCH_SIZE,
+        examples: int = EXAMPLES,
     ) -> None:
         counts = {"epochs": epochs, "batch_size": batch_size, "examples": examples}
         checked = METHODS[0] if method == "none" else method

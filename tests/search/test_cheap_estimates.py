@@ -104,7 +104,7 @@ def sigmoid_net():
     return small.Net(nn.Sequential(nn.Linear(8, 6), nn.Sigmoid(), nn.Dropout(0.1), nn.Linear(6, 3)))
 
 
-def test_a_search_chooses_the_pretraining_and_tunes_after_it(tmp_path):
+def test_a_search_chooses_the_pretraining_and_tunes_quietly_after_it(tmp_path, capsys):
     callbacks = {}
 
     def build(params):
@@ -119,6 +119,8 @@ def test_a_search_chooses_the_pretraining_and_tunes_after_it(tmp_path):
         "rbm": ["net.0"],
     }
     assert len({trial.value for trial in result.study.trials}) == 3 and result.values
+    assert not capsys.readouterr().out
+    assert (tmp_path / "trials/0/tuner.txt").read_text().count("STNCallback: ") == 2
 
 
 def test_a_resumed_fit_is_not_pretrained_again(tmp_path):

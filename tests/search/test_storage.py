@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import sqlite3
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import optuna
@@ -172,3 +174,17 @@ def test_a_refused_password_is_not_in_the_message(tmp_path):
     with pytest.raises(SetupError, match="password authentication failed") as refusal:
         quietly(line, X, tmp_path, storage=wrong)
     assert "hunter" not in str(refusal.value) and refusal.value.__suppress_context__
+
+
+def test_a_study_with_a_damaged_page_is_refused(tmp_path):
+    quietly(line, X, tmp_path, trials=1)
+    with closing(sqlite3.connect(tmp_path / "study.db")) as connection:
+        (page,) = connection.execute(
+            "SELECT rootpage FROM sqlite_master WHERE name='trial_params'"
+        ).fetchone()
+        (size,) = connection.execute("PRAGMA page_size").fetchone()
+    with (tmp_path / "study.db").open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"x" * size)
+    with pytest.raises(SetupError, match=r"is damaged.*good copy"):
+        quietly(line, X, tmp_path, trials=2)
