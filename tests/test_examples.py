@@ -33,6 +33,13 @@ def test_ridge_on_a_table_matches_its_grid(run, tmp_path):
     assert results["val_error"] == pytest.approx(results["best_grid_error"], rel=2e-3)
 
 
+def test_ridge_downloads_nothing_for_a_mistyped_table(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr("lightning_hypertune.recipes.files.download_url_to_file")
+    with pytest.raises(SystemExit):
+        run(ridge, f"--data {tmp_path / 'absent.csv'}")
+    assert "does not exist" in capsys.readouterr().err
+
+
 def test_svm_lowers_its_validation_loss(run):
     results = run(svm, "--train-size 100 --steps 6")
     assert results["val_loss"] < 0.8 * results["first_val_loss"] and results["test_accuracy"] > 0.75

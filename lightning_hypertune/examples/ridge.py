@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from lightning_hypertune.implicit import custom_root, stationary
+from lightning_hypertune.recipes.files import DataError
 from lightning_hypertune.recipes.splits import draw
 from lightning_hypertune.recipes.tabular import TabularData
 
@@ -32,7 +33,9 @@ def fit(_: None, penalty: Tensor, train: Labelled) -> Tensor:
 def load(options: argparse.Namespace) -> list[Labelled]:
     """Standardised training and validation rows."""
     if options.data:
-        splits = TabularData(options.data, train_size=options.train_size).splits
+        if not options.data.exists():
+            raise DataError(f"{options.data} does not exist. Give --data the path of a table.")
+        splits = TabularData(options.data, train_size=options.train_size, url=None).splits
         return [Labelled(*(column.double() for column in rows.tensors)) for rows in splits[:2]]
     inputs, targets = ((x - x.mean(0)) / x.std(0) for x in map(torch.tensor, load_diabetes(return_X_y=True)))
     splits = draw(len(targets), options.seed, train_size=options.train_size, val_size=None)

@@ -53,17 +53,24 @@ def _parser() -> argparse.ArgumentParser:
 def _plot(options: argparse.Namespace) -> str:
     from .plot import plot_runs
 
-    schedules = [Schedule.load(path, losses=True) for path in options.runs]
+    # A pattern such as outputs/digits/* also takes in the runs that failed, or had no tuner.
+    bare = [path for path in options.runs if path.is_dir() and not (path / SCHEDULE_FILE).exists()]
+    if options.labels or bare == options.runs:
+        bare = []
+    runs = [path for path in options.runs if path not in bare]
+    schedules = [Schedule.load(path, losses=True) for path in runs]
     if len(schedules) == 1 and not options.labels:
         schedules[0].plot(options.output)
     else:
-        labels = options.labels or _labels(options.runs)
+        labels = options.labels or _labels(runs)
         if not len(set(labels)) == len(labels) == len(schedules):
             raise ValueError(
                 f"Each of the {len(schedules)} runs needs its own name, not {labels}. Set --labels."
             )
         plot_runs(dict(zip(labels, schedules, strict=True)), options.output)
-    return f"Wrote {options.output}"
+    return "\n".join(
+        [*(f"Left out {path}, which has no schedule." for path in bare), f"Wrote {options.output}"]
+    )
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:

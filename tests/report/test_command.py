@@ -126,3 +126,11 @@ def test_a_missing_package_or_permission_names_its_remedy(server, monkeypatch, c
     assert "wandb login" in refusal("workspace team/project x/a", capsys)
     monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
     assert "lightning-hypertune[workspace]" in refusal("workspace team/project x/a", capsys)
+
+
+def test_an_overlay_leaves_out_the_runs_without_a_schedule(tmp_path, capsys):
+    (tmp_path / "failed").mkdir()
+    main(["plot", "x/a", "failed", "y/b"])
+    assert "Left out failed" in capsys.readouterr().out and (tmp_path / "schedules.png").exists()
+    with pytest.raises(SystemExit):
+        main(["plot", "failed"])
