@@ -89,7 +89,7 @@ hydra:
     name: hypertune
     chdir: false
   run:
-    dir: outputs/${hydra:runtime.choices.recipe}/${now:%Y-%m-%d_%H-%M-%S}
+    dir: outputs/${hydra:runtime.choices.recipe}/${now:%Y-%m-%d_%H-%M-%S_%f}
   help:
     app_name: hypertune
     header: "hypertune: train a model and tune its regularisation in the same run."

@@ -4,9 +4,7 @@ import logging
 import os
 import re
 import sys
-import traceback
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,15 +14,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_hypertune.recipes.files import DataError
-
-from .configuration import ConfigError, key_of, repeat, resolve
+from .configuration import key_of, repeat, resolve
 from .credentials import PASSWORD_VARIABLE, split_password
-from .errors import SetupError
 from .experiment import run
+from .idle_options import check_sections, refuse_stray_keys
+from .mistakes import composing, job_began, message_for
 
 # Advice that does not apply to data held in memory, or that only Lightning's maintainers can act on.
 IDLE_WARNINGS = (
@@ -38,18 +34,28 @@ IDLE_WARNINGS = (
 CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")
 # Hydra's own files are left to rank 0.
 OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
+_TAKE_A_PATH = ("--config-dir", "-cd", "--config-path", "-cp", "--experimental-rerun")
 _STORAGE_IN_DICT = re.compile(r"""(\bstorage\s*:\s*)('[^']*'|"[^"]*"|(?:\$\{[^}]*\}|[^,}])*)""")
 
 
 def main() -> None:
     OmegaConf.register_new_resolver("repeat", repeat, replace=True)
-    sys.argv[1:] = _unnested([_without_password(argument) for argument in sys.argv[1:]])
+    arguments = _unnested([_without_password(argument) for argument in sys.argv[1:]])
     if rank_zero_only.rank > 0:  # type: ignore[attr-defined]
-        # Overrides must stand side by side.
-        overrides = (index for index, word in enumerate(sys.argv) if index and "=" in word and word[0] != "-")
-        place = next(overrides, len(sys.argv))
-        sys.argv[place:place] = OTHER_RANKS
-    _job()
+        arguments = [*OTHER_RANKS, *arguments]
+    sys.argv[1:] = _overrides_first(arguments)
+    with composing():
+        _job()
+
+
+def _overrides_first(arguments: list[str]) -> list[str]:
+    """Hydra takes overrides only if they stand side by side, with no flag between them."""
+    overrides: list[str] = []
+    flags: list[str] = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        is_override = re.match(r"~|[^-].*=", word) and before not in _TAKE_A_PATH
+        (overrides if is_override else flags).append(word)
+    return overrides + flags
 
 
 def _without_password(argument: str) -> str:
@@ -93,7 +99,7 @@ def _is_reference(password: str) -> bool:
 def _unsave_password(config: DictConfig, job: Any) -> None:
     """By now Hydra has saved what the user's own YAML files say."""
     written: Any = OmegaConf.to_container(config)
-    storage = written["search"].get("storage")
+    storage = search.get("storage") if isinstance(search := written.get("search"), dict) else None
     if (
         not isinstance(storage, str)
         or (split := split_password(storage))[1] is None
@@ -111,6 +117,7 @@ def _unsave_password(config: DictConfig, job: Any) -> None:
 @hydra.main(config_path="pkg://lightning_hypertune.conf", config_name="config", version_base="1.3")
 def _job(config: DictConfig) -> None:
     """Run one job. A user's mistake ends in a short message; HYDRA_FULL_ERROR=1 shows its traceback."""
+    job_began()
     # `python -m` finds the user's own modules in the working directory; an installed script does not.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -119,40 +126,25 @@ def _job(config: DictConfig) -> None:
     for name in CHATTY_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
     job = HydraConfig.get()
-    folder = Path(job.runtime.output_dir)
+    folder, multirun = Path(job.runtime.output_dir), job.mode == RunMode.MULTIRUN
+    settings: dict[str, Any] = {}
     _unsave_password(config, job)
     try:
         settings = resolve(config)
-        _refuse_idle_options(settings, job.overrides.task)
+        refuse_stray_keys(settings, f"{config} {job}")
+        check_sections(settings, job.overrides.task, multirun=multirun)
         if settings["search"]["method"] is None:
-            run(settings, folder, multirun=job.mode == RunMode.MULTIRUN)
+            run(settings, folder, multirun=multirun)
         else:
             from .searching import run_search  # A plain run does without Optuna.
 
-            run_search(config, folder, multirun=job.mode == RunMode.MULTIRUN)
-    except (ValueError, MisconfigurationException) as error:
-        if not _is_refusal(error):
+            run_search(config, folder, multirun=multirun)
+    except Exception as error:
+        if (refusal := message_for(error, settings.get("resume"))) is None:
             raise
         # Hydra prints this type without a traceback.
-        raise CompactHydraException(str(error)) from error
+        raise CompactHydraException(refusal) from error
     # Under torchrun each rank names a folder by its own clock. Those of the other ranks stay empty.
     if folder != Path.cwd():
         with suppress(OSError):
             folder.rmdir()
-
-
-def _refuse_idle_options(settings: dict[str, Any], overrides: Sequence[str]) -> None:
-    keys = list(map(key_of, overrides))
-    # With `search=none` spelt out, as in a multirun over searches, the user knows.
-    idle = [key for key in keys if key.startswith("search.") and "search" not in keys]
-    if idle and settings["search"]["method"] is None:
-        raise ConfigError(f"{idle[0]} has no effect without a search. Add search=tpe_hyperband, or another.")
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether `error` rejects the user's input. A fault in the code keeps its traceback."""
-    if isinstance(error, ConfigError | DataError | SetupError | MisconfigurationException):
-        return True
-    # Lightning rejects some Trainer arguments only once the fit has begun, with a plain ValueError.
-    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals.get("__name__", "").startswith("lightning.")

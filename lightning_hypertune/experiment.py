@@ -19,6 +19,7 @@ from .callbacks.ranks import Ranks
 from .callbacks.recording import warn
 from .configuration import ConfigError, build, build_tuner
 from .optimizer_choice import choose_optimizer
+from .report.names import direction_of
 
 PRETRAINING = "lightning_hypertune.search.Pretraining"
 
@@ -45,6 +46,9 @@ def assemble(settings: dict[str, Any]) -> Parts:
     choose_optimizer(model, settings["optimizer"])
     logger = build("logger", settings["logger"])
     callbacks = [build("callback", callback) for callback in settings["trainer"]["callbacks"]]
+    for callback in callbacks:
+        if not internals.is_a(callback, "Callback"):
+            raise ConfigError(f"trainer.callbacks has a {type(callback).__name__}, which is not a Callback.")
     if settings["pretraining"]["method"] != "none":
         callbacks.append(build("pretraining", {"_target_": PRETRAINING, **settings["pretraining"]}))
     return Parts(model, data, logger, callbacks + tuners, tuners)
@@ -67,7 +71,7 @@ def loggable(settings: dict[str, Any]) -> dict[str, Any]:
 
 def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
     """Run the job that `settings` describe, write its files to `folder`, and return its result."""
-    if settings["resume"] is not None and not _is_checkpoint(Path(settings["resume"])):
+    if settings["resume"] is not None and not _is_checkpoint(Path(str(settings["resume"]))):
         raise ConfigError(
             f"resume={settings['resume']} is not a checkpoint. Give a run's checkpoints/last.ckpt."
         )
@@ -77,6 +81,11 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
     trainer = _build_trainer(settings, folder, logger, callbacks)
     if multirun:
         refuse_restarts(trainer)
+    if settings["direction"] is None and direction_of(monitor := settings["monitor"]) == "maximize":
+        warn(
+            trainer,
+            f"The best checkpoint will have the lowest {monitor}. For the highest, add direction=maximize.",
+        )
 
     exit_code = 1
     try:
@@ -108,7 +117,8 @@ def _is_checkpoint(path: Path) -> bool:
 def _attribute(data: object, name: str) -> Any:
     if not hasattr(data, name):
         raise ConfigError(
-            f"from_data asks for {name!r}, which {type(data).__name__} lacks. Add it, or use recipe=custom."
+            f"from_data asks for {name!r}, which {type(data).__name__} lacks. It is read before setup(), so "
+            "set it in __init__ or make it a property. For your own classes, use recipe=custom."
         )
     return getattr(data, name)
 
@@ -128,6 +138,40 @@ def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
         raise ConfigError(
             f"W&B did not start: {error}\nRun `wandb login`, or add logger.offline=true."
         ) from error
+
+
+class _ResumeCheck(L.Callback):
+    """What Lightning lets pass: another optimizer's state, and a run that has no steps left."""
+
+    def __init__(self, resumed: str) -> None:
+        self._resumed, self._step = resumed, -1
+        self._stored: list[set[str]] = []
+
+    @staticmethod
+    def _options(state: Mapping[str, Any]) -> set[str]:
+        return {name for group in state.get("param_groups", ()) for name in group}
+
+    def on_load_checkpoint(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._step = checkpoint.get("global_step", -1)
+        self._stored = [self._options(state) for state in checkpoint.get("optimizer_states", ())]
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        for optimizer, stored in zip(trainer.optimizers, self._stored, strict=False):
+            # A scheduler, or a newer torch, only adds options.
+            if (own := self._options(optimizer.state_dict())) - stored and stored - own:
+                raise ConfigError(
+                    f"resume={self._resumed} was not trained with {type(optimizer).__name__}. Repeat the "
+                    "optimizer of the run that wrote it. Its folder has it in .hydra/overrides.yaml."
+                )
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.global_step == self._step:
+            warn(
+                trainer,
+                f"{self._resumed} is from the run's end, so nothing was trained. Raise trainer.max_epochs.",
+            )
 
 
 class _EarlierBest(L.Callback):
@@ -164,7 +208,11 @@ def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callb
         **settings["trainer"],
     }
     del options["callbacks"]
-    if options["enable_checkpointing"]:
+    if settings["resume"] is not None:
+        callbacks.append(_ResumeCheck(settings["resume"]))
+    if options.get("enable_checkpointing", True):
+        if not isinstance(settings["monitor"], str):
+            raise ConfigError("monitor must name a logged value, unless trainer.enable_checkpointing=false.")
         shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
         # The Trainer takes the first of these as the source of its best checkpoint.
         mode = "max" if settings["direction"] == "maximize" else "min"
@@ -173,7 +221,7 @@ def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callb
         if settings["resume"] is not None:
             callbacks.append(_EarlierBest(best, Path(settings["resume"])))
         callbacks.append(ModelCheckpoint(filename="last", **shared))
-    if options["enable_progress_bar"] and not any(
+    if options.get("enable_progress_bar", True) and not any(
         isinstance(c, L.pytorch.callbacks.ProgressBar) for c in callbacks
     ):
         callbacks.append(TQDMProgressBar(refresh_rate=10))

@@ -5,6 +5,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Mapping
+from dataclasses import fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from hydra.utils import instantiate
 from lightning.pytorch.loggers import WandbLogger
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from .configuration import ConfigError, build, flattened, key_of, resolve
+from .configuration import ConfigError, build, flattened, guess, key_of, resolve
 from .configured_space import RATES, read_space, require_some, space_around
 from .credentials import split_password
 from .experiment import assemble, loggable, refuse_restarts
 from .search import Choice, Fit, Params, SearchError, SearchResult, search
-from .search.options import PLACEMENT
+from .search.options import PLACEMENT, Options
 from .search.result import spell
 from .search.space import Parameter
 
@@ -34,6 +35,14 @@ _INCIDENTAL = (
     *("trainer.num_sanity_val_steps", "trainer.limit_test_batches", "trainer.profiler*", "trainer.logger*"),
     *(f"{key}*" for key in _PLACEMENT),
 )
+# Options of `search` that the command line takes from other keys.
+_SET_ELSEWHERE = {
+    **{name: name for name in ("monitor", "direction", "seed")},
+    **dict(zip(PLACEMENT, _PLACEMENT, strict=True)),
+    "folder": "hydra.run.dir",
+    "progress": "trainer.enable_progress_bar",
+    "context": "search.ignore",
+}
 _ABSENT = object()
 # Quoted text, or punctuation with the spaces around it, at which a shell would split an override.
 _SPACING = re.compile(r"""('[^']*'|"[^"]*")|\s*([][{},:])\s*""")
@@ -52,6 +61,7 @@ def run_search(config: DictConfig, folder: Path, *, multirun: bool = False) -> S
         options.pop("auto", None),
         options.pop("ignore", []),
     )
+    _refuse_unknown(options)
     if not isinstance(auto, bool | None) or not isinstance(ignored, list):
         raise ConfigError("search.auto must be true or false, and search.ignore a list of keys.")
     space, first = space_around(settings) if (not written if auto is None else auto) else ({}, {})
@@ -88,6 +98,16 @@ def run_search(config: DictConfig, folder: Path, *, multirun: bool = False) -> S
     if result.study is not None:
         _report(result, trials, is_around)
     return result
+
+
+def _refuse_unknown(options: Mapping[str, Any]) -> None:
+    known = [field.name for field in fields(Options)]
+    for name in options:
+        if name in _SET_ELSEWHERE:
+            raise ConfigError(f"search.{name} has no effect. Set {_SET_ELSEWHERE[name]} instead.")
+        if name not in known:
+            close = guess(f"search.{name}", (f"search.{each}" for each in known))
+            raise ConfigError(f"There is no option search.{name}.{close} `--cfg job` lists the options.")
 
 
 def _context(settings: dict[str, Any], ignored: list[str]) -> dict[str, Any]:

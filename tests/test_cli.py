@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,11 @@ from unittest import mock
 import pytest
 import torch
 import wandb
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 
 from lightning_hypertune.cli import main
+from lightning_hypertune.mistakes import message_for
 
 SHORT = [
     "trainer.accelerator=cpu",
@@ -24,6 +28,7 @@ SHORT = [
     "model.channels=[4]",
     "model.width=16",
 ]
+OWN_RECIPE = "# @package _global_\nmodel: {}\ndata: {}\n"
 OWN_CLASSES = """
 import lightning as L
 import torch
@@ -61,14 +66,28 @@ def hypertune(tmp_path, monkeypatch):
 
     def call(*arguments, folder="run", short=True):
         monkeypatch.setattr(sys, "argv", ["hypertune", f"hydra.run.dir={folder}", *SHORT * short, *arguments])
-        if "--multirun" in arguments:
-            sys.argv.insert(1, sys.argv.pop(sys.argv.index("--multirun")))
         main()
         return tmp_path / folder
 
     # The command leaves its seed in the environment.
     with mock.patch.dict(os.environ):
         yield call
+
+
+@pytest.fixture
+def refusal(hypertune, capsys):
+    """Run a command that must fail with a short message, and return that."""
+
+    def call(*arguments, **options):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            hypertune(*arguments, **options)
+        printed = capsys.readouterr().err
+        assert stop.value.code == 1 and "Traceback" not in printed and len(printed.splitlines()) < 30
+        assert "HYDRA_FULL_ERROR" not in os.environ
+        return printed
+
+    return call
 
 
 def result(folder):
@@ -207,6 +226,26 @@ def test_two_ranks_write_one_folder(tmp_path):
     ("arguments", "message"),
     [
         ("recipe=imagenet", "fashion_mnist"),
+        ("recipe=mine", "FOLDER/recipe/mine.yaml, add --config-dir"),
+        ("trainer.max_epoch=3", "Did you mean trainer.max_epochs?"),
+        ("tunr=none", "Did you mean tuner?"),
+        ("max_epochs=3", "Did you mean trainer.max_epochs?"),
+        ("+max_epochs=3", "Nothing reads max_epochs. Did you mean trainer.max_epochs?"),
+        ("+search=3", "must be a string"),
+        ("~seed", "lacks seed"),
+        ("~tuner", "write tuner=none"),
+        ("+optimizer.lr=0.1", "Add optimizer="),
+        ("+lr_tuner.bounds=[1,2]", "Add lr_tuner="),
+        ("pretraining.epochs=3", "Add pretraining.method="),
+        ("model.lr=abc", "model.lr must be a number"),
+        ("trainer.enable_checkpointing=no", "must be true or false"),
+        ("trainer.max_time=5", "DD:HH:MM:SS"),
+        ("trainer.callbacks=[EarlyStopping]", "_target_:module.Class"),
+        ("trainer.callbacks=[{_target_:torch.nn.ReLU}]", "not a Callback"),
+        ("from_data=classes", "from_data.NAME=VALUE"),
+        ("monitor=null", "monitor must name"),
+        ("search=tpe +search.trails=3", "Did you mean search.trials?"),
+        ("search=tpe +search.folder=here", "Set hydra.run.dir"),
         ("tuner=replay", "tuner.path=..."),
         ("tuner=replay tuner.path=absent.csv", "absent.csv"),
         ("tuner.knobs=[nothing/*]", "nothing/*"),
@@ -222,7 +261,7 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("recipe=tabular data.file=absent.csv", "data.file"),
         ("seed=abc", "seed must be"),
         ("resume=absent.ckpt", "absent.ckpt"),
-        ("monitor=val_los tuner=none", "val_los"),
+        ("monitor=val_los tuner=none", "add monitor=NAME"),
         ("trainer.max_epochs=abc", "trainer.max_epochs must be"),
         ("trainer.val_check_interval=999", "val_check_interval"),
         ("trainer.precision=7", "Precision"),
@@ -256,10 +295,72 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("--multirun search=tpe strategy=ddp trainer.accelerator=cpu", "strategy=ddp_spawn"),
     ],
 )
-def test_a_mistake_gets_a_short_message(hypertune, capsys, arguments, message):
-    with pytest.raises(SystemExit) as stop:
-        hypertune(*arguments.split(), short=False)
-    printed = capsys.readouterr().err
-    assert stop.value.code == 1 and message in printed
-    assert "Traceback" not in printed and len(printed.splitlines()) < 30
+def test_a_mistake_gets_a_short_message(refusal, arguments, message):
+    assert message in refusal(*arguments.split(), short=False)
     assert not list(Path().rglob("result.json"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {width: 4}", "# @package _global_"),
+        ("model: [1\ndata: 2", 'mine.yaml", line 2'),
+        (f"{OWN_RECIPE}trainr: {{max_epochs: 1}}", "Did you mean trainer?"),
+        (f"{OWN_RECIPE}tuner: implicit", "override /tuner: implicit"),
+    ],
+)
+def test_so_does_one_in_a_recipes_file(refusal, text, message):
+    Path("mine/recipe").mkdir(parents=True)
+    Path("mine/recipe/mine.yaml").write_text(text)
+    assert message in refusal("--config-dir", "mine", "recipe=mine", short=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "message"),
+    [
+        ("no_file", "torch.randn(24, 3)", "open('absent.txt')", r"absent.txt' \(.*no_file.py, line 22"),
+        ("no_layer", "Linear(3,", "Linear('3',", r"Cannot build the model.*no_layer.py, line 9"),
+    ],
+)
+def test_a_bad_path_or_constructor_of_the_users_is_located(refusal, name, right, wrong, message):
+    Path(f"{name}.py").write_text(OWN_CLASSES.replace(right, wrong))
+    targets = f"model._target_={name}.Model", f"data._target_={name}.Data"
+    assert re.search(message, refusal("recipe=custom", *targets, "+model.width=5", short=False))
+
+
+def test_a_checkpoint_that_cannot_be_resumed_is_explained(hypertune, refusal):
+    last = hypertune("tuner=none") / "checkpoints/last.ckpt"
+    resume = "tuner=none", f"resume='{last}'"
+    with pytest.warns(UserWarning, match="nothing was trained"):
+        hypertune(*resume, folder="again")
+    assert "size mismatch" in refusal(*resume, "model.width=8")
+    assert "not trained with DoG" in refusal(*resume, "optimizer=dog")
+    assert "not trained with SGD" in refusal(*resume, "model.optimizer=sgd")
+    whole = last.read_bytes()
+    torch.save(torch.load(last) | {"hyper_parameters": {"dir": Path()}}, last)
+    assert "If you trust the file" in refusal(*resume)
+    for content in (whole[:999], b"", b"hello"):
+        last.write_bytes(content)
+        assert "is damaged" in refusal(*resume)
+
+
+def test_a_spawned_ranks_refusal_is_as_short():
+    def raised(last_lines):
+        trace = 'Traceback (most recent call last):\n  File "a.py", line 1, in f'
+        return torch.multiprocessing.ProcessRaisedException(f"-- Process 1:\n{trace}\n{last_lines}\n", 1, 1)
+
+    assert message_for(raised("lightning_hypertune.errors.SetupError: No:\n  - why"), None) == "No:\n  - why"
+    assert message_for(raised("KeyError: 'x'"), None) is None
+
+
+def test_options_that_a_choice_ignores_get_a_warning(hypertune):
+    with pytest.warns(UserWarning) as caught:
+        hypertune("tuner=none", "tuner.lr=0.1", "monitor=val_accuracy", "+_label=a", "trainer.callbacks=null")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "tuner.lr has no effect" in said and "add direction=maximize" in said
+
+
+def test_runs_that_start_in_one_second_have_their_own_folders():
+    with initialize_config_module("lightning_hypertune.conf", version_base="1.3"):
+        run = compose("config", return_hydra_config=True).hydra.run
+    assert "%S_%f" in OmegaConf.to_container(run)["dir"]

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +9,10 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from ..errors import refuse
+from ..report.names import direction_of
 
 METHODS = ("grid", "random", "gp", "tpe", "tpe_hyperband", "focused")
 DEFAULT_TRIALS = 20
-_WORDS = {
-    "minimize": {"loss", "error", "mse", "rmse", "mae", "nll", "perplexity", "ppl", "wer"},
-    "maximize": {"acc", "accuracy", "f1", "auc", "auroc", "r2", "precision", "recall", "iou", "bleu"},
-}
 _LEAST = {
     **dict.fromkeys(("trials", "patience", "plateau", "first_rung", "max_failures"), 1),
     **dict.fromkeys(("screen_candidates", "screen_keep"), 1),
@@ -106,7 +102,7 @@ class Options:
                 f"it is not clear whether a higher {self.monitor} is better; set direction to minimize or "
                 "maximize"
             )
-        elif self.goal not in _WORDS:
+        elif self.goal not in ("minimize", "maximize"):
             problems.append(f"direction={self.direction!r} must be minimize or maximize")
         if not _is_list_of(self.queue, Mapping):
             problems.append(f"queue={self.queue!r} must be a list of settings, each a mapping")
@@ -125,9 +121,7 @@ class Options:
     @property
     def goal(self) -> str:
         """The direction, or "" if it is neither given nor clear."""
-        words = set(re.split(r"[^a-z0-9]+", str(self.monitor).lower()))
-        fitting = [direction for direction, known in _WORDS.items() if known & words]
-        return self.direction or (fitting[0] if len(fitting) == 1 and "neg" not in words else "")
+        return self.direction or direction_of(self.monitor)
 
     @property
     def prunes(self) -> bool:
