@@ -59,10 +59,8 @@ def _of_composing(error: Exception) -> str:
         siblings = OmegaConf.to_container(cause.parent_node)
         assert isinstance(siblings, dict)
         known = [f"{section}{name}" for name in (*siblings, *flattened(siblings))]
-        return (
-            f"There is no option {key}.{guess(key, known)} `--cfg job` lists the options of the chosen "
-            f"groups. An argument that it does not list takes a plus: +{key}=VALUE."
-        )
+        plus = f" An argument that it does not list takes a plus: +{key}=VALUE." * bool(section)
+        return f"There is no option {key}.{guess(key, known)} `--cfg job` lists the options.{plus}"
     if isinstance(error, MissingConfigException):
         name, text = error.missing_cfg_file or "", str(error).partition("Config search path")[0].strip()
         if "submitit" in name:
