@@ -35,6 +35,7 @@ Result = dict[str, Any]
 _MOVES_KNOBS = (
     "stn/*.py",
     "knobs/stepper.py",
+    "knobs/priors.py",
     "knobs/decay.py",
     "knobs/knob.py",
     "knobs/memorising.py",

@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "knobs": {"errors"},
     "stn": {"errors", "knobs"},
     "implicit": {"errors", "knobs", "stn"},
-    "optim": {"errors", "stn", "implicit"},
+    "optim": {"errors", "knobs", "stn", "implicit"},
     "report": {"errors", "knobs"},
     "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
     "search": {"errors", "credentials", "report", "callbacks", "lightning"},

@@ -55,6 +55,7 @@ class KnobCallback(SpawnableCallback):
     _works_sharded = True
     # A Trainer may have one callback for each.
     _sets = "knobs"
+    _tunes = False
 
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
         super().__init__(own_knobs)
@@ -119,8 +120,8 @@ class KnobCallback(SpawnableCallback):
         """Runs after the last step of a fit that ended well."""
 
     def _peers(self, trainer: Trainer) -> list["KnobCallback"]:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        return [other for other in callbacks if isinstance(other, KnobCallback) and other is not self]
+        others = (other for other in internals.callbacks(trainer) if other is not self)
+        return [other for other in others if isinstance(other, KnobCallback)]
 
     def _trainer_problems(self, trainer: Trainer) -> list[str]:
         if any(peer._sets == self._sets for peer in self._peers(trainer)):

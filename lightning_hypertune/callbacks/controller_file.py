@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ..errors import SetupError
 from ..optim.controller import Controller
 from . import internals
-from .recording import warn
+from .recording import say, warn
 
 
 class ControllerFile(Callback):
@@ -49,4 +49,4 @@ class ControllerFile(Callback):
             warn(trainer, f"The run diverged, so its controller was not written to {self._path}.")
         elif trainer.is_global_zero:
             self._controller.save(self._path)
-            print(f"The controller, after {self._controller.updates} updates, is in {self._path}")
+            say(trainer, f"The controller, after {self._controller.updates} updates, is in {self._path}")

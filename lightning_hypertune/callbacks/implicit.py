@@ -17,6 +17,7 @@ from ..knobs.panel import Panel
 from ..knobs.tensor_knob import TensorKnob
 from .curvature import read_in_validation, with_graph
 from .options import Patterns, is_number, parse_options
+from .pacing import steps_per_epoch
 from .recording import say, warn
 from .round import Round
 from .side_passes import SidePasses
@@ -30,7 +31,7 @@ _MOST_UNREACHED = 0.3
 
 def _tensor_every(trainer: Trainer) -> int:
     """Coprime with the steps of an epoch, so that rounds meet every batch of an unshuffled loader."""
-    steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+    steps = steps_per_epoch(trainer)
     epoch = math.ceil(steps) if math.isfinite(steps) else 1
     return next(every for every in count(_TENSOR_EVERY) if math.gcd(every, epoch) == 1)
 

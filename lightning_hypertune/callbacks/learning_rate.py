@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
@@ -68,7 +69,9 @@ class LearningRateCallback(RecordingCallback):
             stored = self._resume(trainer)
             if stored and stored["method"] != self._method:
                 self._refuse([f"the checkpoint was tuned with method={stored['method']!r}; pass that"])
-        self._tuner = tuner = TUNERS[self._method](trainer, self._bounds, lambda d: self._moved(trainer, d))
+        regularised = any(peer._tunes for peer in self._peers(trainer))
+        moved = partial(self._moved, trainer)
+        self._tuner = tuner = TUNERS[self._method](trainer, self._bounds, moved, bold=regularised)
         if stored:
             tuner.load_state_dict(stored["tuner"])
         self._cleanup.enter_context(tuner.installed())

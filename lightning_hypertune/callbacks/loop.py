@@ -12,12 +12,13 @@ from ..implicit.estimator import CurvedObjective
 from ..knobs.likelihood import Strain, overconfidence
 from ..knobs.memorising import Memorising
 from ..knobs.panel import Panel
+from ..knobs.priors import Signs
 from ..knobs.scale import Scale
-from ..knobs.stepper import Signs, Stepper
+from ..knobs.stepper import Stepper
 from .curvature import Curved
 from .migration import upgraded
 from .options import Options
-from .pacing import Pacing
+from .pacing import Pacing, steps_per_epoch
 from .round import Round, Sources
 
 # The papers' 0.01 on a logit is this share of a range, at the middle of it.
@@ -119,9 +120,9 @@ class TuningLoop:
         step, panel = self._trainer.global_step, self._panel
         if not settled and self._pacing.progress(step) < _LONGEST_WAIT:
             return False
-        decay = self._sources.passes.harness.decay
-        decay.multiplier = factor
-        ranges = {knob.name: knob.scale for knob in decay.find(self._pacing.horizon(0))[0]}
+        if step < self._next_round:
+            return True
+        ranges = self._sources.passes.harness.decay.scales(self._pacing.horizon(0), factor)
         for index, group in enumerate(panel.groups):
             if all(k.name in ranges and not self._options.selection.is_bounded(k.name) for k in group):
                 for knob in group:
@@ -146,7 +147,8 @@ class TuningLoop:
         self._strain.observe(*read[4:])
         # In the first epoch the training batch is as new to the model as the validation batch.
         memorising = self._memorising.level if self._trainer.current_epoch else 0.0
-        return Signs(memorising, self._strain.level, overconfidence(*read[2:4]))
+        slack = self._strain.slack(self._pacing.horizon(round.step) / steps_per_epoch(self._trainer))
+        return Signs(memorising, slack, overconfidence(*read[2:4]), self._strain.gap)
 
     def _knob_lr(self, step: int) -> float:
         lr = self._options.lr

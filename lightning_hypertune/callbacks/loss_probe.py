@@ -39,7 +39,7 @@ class LossProbe:
         self, choices: Sequence[Batches], monitor: str | None
     ) -> tuple[LossSource, Batches] | None:
         names: list[str] = []
-        callbacks = self._passes.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = internals.callbacks(self._passes.trainer)
         minimised = [getattr(c, "monitor", "") for c in callbacks if getattr(c, "mode", None) == "min"]
         has_step = internals.defines(self._passes.module, "validation_step")
         # The hooks that open a validation epoch may do much else, so they run only if the step needs them.

@@ -6,13 +6,19 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 
-from .internals import is_a, planned_steps
+from .internals import callbacks, is_a, planned_steps
 
 # A run that may stop at any time counts as half done after this many steps.
 _OPEN_HALFWAY = 1000
 _GAP_WEIGHT = 1.3
 _TRAVEL = 0.85
 _HIGHEST_LR = 0.15
+_THINNING = 3.0
+
+
+def steps_per_epoch(trainer: Trainer) -> float:
+    """Infinite for a stream of unknown length."""
+    return trainer.num_training_batches / trainer.accumulate_grad_batches
 
 
 @dataclass
@@ -26,8 +32,7 @@ class Pacing:
     @classmethod
     def of(cls, trainer: Trainer, every: int | None = None) -> "Pacing":
         steps = planned_steps(trainer)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        stoppers = any(is_a(callback, "EarlyStopping") or is_a(callback, "Timer") for callback in callbacks)
+        stoppers = any(is_a(each, "EarlyStopping") or is_a(each, "Timer") for each in callbacks(trainer))
         # 1000 epochs is what Lightning sets when the user gives no limit.
         unlimited = trainer.max_epochs == 1000 and trainer.max_steps == -1
         return cls(int(steps) if 0 < steps < math.inf else None, stoppers or unlimited, every)
@@ -60,10 +65,14 @@ class Pacing:
         return max(1, min(20, self.horizon(0) // 10))
 
     def every(self, step: int) -> int:
-        """25 steps, but fewer to fit 16 rounds into a short run, and more in one that has room for 60."""
+        """25 steps, but fewer to fit 16 rounds into a short run, and more in one that has room for 60.
+
+        There they also thin out with progress, since late rounds hardly move the knobs.
+        """
         if self.fixed_every is not None:
             return self.fixed_every
         steps = self.horizon(step)
         # A run of unknown length may be short too.
         fitting = steps // 16 if self.planned is not None else step // 10
-        return max(1, min(fitting, max(25, round(min(steps / 60, math.sqrt(steps) / 1.8)))))
+        roomy = min(steps / 60, math.sqrt(steps) / 1.8) * (1 + _THINNING * self.progress(step) ** 2)
+        return max(1, min(fitting, max(25, round(roomy))))

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..optim.followed_schedule import peak_rates
 from ..optim.hypergradient import RateDescent, first_multiplier
-from ..optim.mechanic import MechanicScale
 from ..optim.step_probe import StepProbe
-from .pacing import Pacing
+from .pacing import Pacing, steps_per_epoch
 from .ranks import Ranks
 from .rates import DisplacementScale, RateMultiplier
 from .sharding import Sharding
@@ -23,12 +22,12 @@ Recorder = Callable[[Mapping[str, float]], None]
 
 
 class Hypergradient(RateMultiplier):
-    def __init__(self, trainer: Trainer, bounds: tuple[float, float], record: Recorder) -> None:
+    def __init__(self, trainer: Trainer, bounds: tuple[float, float], record: Recorder, bold: bool) -> None:
         self._pacing, self._ranks = Pacing.of(trainer), Ranks(trainer)
         first = first_multiplier(self._pacing.horizon(0))
         super().__init__(trainer.optimizers[0], min(max(first, bounds[0]), bounds[1]))
         self._trainer, self._record = trainer, record
-        self._descent, self._probe = RateDescent(*bounds, self.value), StepProbe()
+        self._descent, self._probe = RateDescent(*bounds, self.value, bold=bold), StepProbe()
         self._readings: list[Tensor] = []
 
     @property
@@ -43,7 +42,8 @@ class Hypergradient(RateMultiplier):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         low, high = self._descent.low, self._descent.high
         self.value = min(max(state["descent"]["multiplier"], low), high)
-        self._descent = RateDescent(**state["descent"] | {"low": low, "high": high, "multiplier": self.value})
+        present = {"low": low, "high": high, "multiplier": self.value, "bold": self._descent.bold}
+        self._descent = RateDescent(**state["descent"] | present)
         self._readings = [torch.tensor(each, dtype=torch.float64) for each in state["readings"]]
         if "taken" in state and not Sharding(self._trainer.lightning_module):
             self._probe.load_state_dict(state)
@@ -55,7 +55,7 @@ class Hypergradient(RateMultiplier):
         loss_scale = getattr(self.optimizer, "grad_scale", None)
         loss_scale = 1.0 if loss_scale is None else loss_scale
         horizon = self._pacing.horizon(step)
-        epoch = self._trainer.num_training_batches / self._trainer.accumulate_grad_batches
+        epoch = steps_per_epoch(self._trainer)
         descent.follow(self.own_rate, max(peak_rates(self.optimizer)), min(epoch + 1, horizon / 5))
         if (reading := self._probe.read(params, loss_scale)) is not None:
             self._readings.append(reading)
@@ -85,10 +85,11 @@ class Hypergradient(RateMultiplier):
 
 
 class Mechanic(DisplacementScale):
-    def __init__(self, trainer: Trainer, bounds: tuple[float, float], record: Recorder) -> None:
-        super().__init__(trainer.optimizers[0], bounds[0])
+    """It has no bolder form."""
+
+    def __init__(self, trainer: Trainer, bounds: tuple[float, float], record: Recorder, bold: bool) -> None:
+        super().__init__(trainer.optimizers[0], bounds[0], bounds)
         self._trainer, self._record = trainer, record
-        self._mechanic = MechanicScale(start=bounds[0], bounds=bounds)
 
     @property
     def settled(self) -> bool:

@@ -1,5 +1,6 @@
 """The two knobs that scale an optimizer's steps, and leave its own rates and scheduler as they are."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
@@ -105,9 +106,11 @@ class DisplacementScale(StepScale):
 
     name = DISPLACEMENT_SCALE
 
-    def __init__(self, optimizer: Optimizer, value: float) -> None:
+    def __init__(
+        self, optimizer: Optimizer, value: float, bounds: tuple[float, float] = (0, math.inf)
+    ) -> None:
         super().__init__(optimizer, value)
-        self._mechanic = MechanicScale(start=value)
+        self._mechanic = MechanicScale(start=value, bounds=bounds)
 
     @classmethod
     def problems(cls, trainer: Trainer) -> list[str]:

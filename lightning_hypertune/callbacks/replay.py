@@ -15,7 +15,7 @@ from ..report.overrides import from_overrides
 from ..report.schedule import Schedule
 from .batches import Batches
 from .harnessed import HarnessedCallback
-from .internals import is_a
+from .internals import callbacks, is_a
 from .liveness import find_idle
 from .options import as_list
 from .pacing import Pacing
@@ -134,7 +134,7 @@ class ScheduleReplay(HarnessedCallback):
         stoppers = {
             name
             for name in ("Timer", "EarlyStopping")
-            if any(is_a(callback, name) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+            if any(is_a(callback, name) for callback in callbacks(trainer))
         }
         stretch = not pacing.may_stop_early or stoppers == {"Timer"} or (pacing.planned or end) < end
         self._steps = pacing.planned if (stretch if self._stretch is None else self._stretch) else None

@@ -29,6 +29,8 @@ _PAPER_EVERY = {"stn": 2, "centered": 5, "delta": 5}
 class TuningCallback(HarnessedCallback):
     """Subclasses say in `_estimator` where the hypergradients come from."""
 
+    _tunes = True
+
     def __init__(self, options: Options) -> None:
         super().__init__(options.own_knobs)
         self._options = options
@@ -86,8 +88,8 @@ class TuningCallback(HarnessedCallback):
             self._validation_size = sources.validation.examples, sources.validation.per_pass
 
         loss = f"{sources.loss}, on {found.data}"
-        every = pacing.every(pacing.horizon(trainer.global_step))
-        title = f"{type(self).__name__}: a round every {every} optimizer steps"
+        every = pacing.every(pacing.horizon(trainer.global_step) // 2)
+        title = f"{type(self).__name__}: a round about every {every} optimizer steps"
         say(trainer, tables.opening(title, panel.knobs.values(), panel.frozen, loss, self.skipped))
         self._seconds = time.perf_counter() - self._began
         return panel

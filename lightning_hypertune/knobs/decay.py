@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,10 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .knob import Knob
+from .scale import Scale
 
 Style = Literal["plain", "coupled", "decoupled"]
 # For an optimizer that has yet to find its own rate.
 _USUAL_RATES = {"plain": 0.1, "decoupled": 1e-3}
+
+
+def peak_rate(group: Mapping[str, Any]) -> float:
+    """A group's full rate, also when a scheduler has begun with a warm-up."""
+    return max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
@@ -81,11 +86,9 @@ class _Group:
 
 
 class WeightDecay:
-    """`multiplier` is what a tuner of the learning rate multiplies the optimizer's `lr` by."""
-
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.multiplier = 1.0
+        self._tuned: dict[str, int] = {}
         self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
         self.style = decay_style(optimizer) if self._has_option else None
 
@@ -105,14 +108,12 @@ class WeightDecay:
             or list(training)
         )
         tuned = [index for index in tuned if index not in barred]
+        self._tuned = {"weight_decay" + f"/{index}" * (len(tuned) > 1): index for index in tuned}
         knobs = []
-        for index in tuned:
-            name = "weight_decay" if len(tuned) == 1 else f"weight_decay/{index}"
-            target = _Group(self.optimizer, index)
-            high, decades = self._span(groups[index], steps)
-            high = max(high, 4 * float(target.weight_decay))
-            knobs.append(Knob(target, "weight_decay", name=name, range=(0.0, high), scale="log"))
-            knobs[-1].scale = replace(knobs[-1].scale, decades=decades)
+        for name, scale in self.scales(steps).items():
+            target = _Group(self.optimizer, self._tuned[name])
+            knobs.append(Knob(target, "weight_decay", name=name, range=(0.0, scale.high)))
+            knobs[-1].scale = scale
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups
@@ -121,19 +122,28 @@ class WeightDecay:
         reason = "torch's optimizers cannot decay weights with sparse gradients"
         return knobs, skipped | {f"weight_decay/{index}": reason for index in barred}
 
-    def _span(self, group: Mapping[str, float], steps: int) -> tuple[float, int]:
+    def scales(self, steps: int, multiplier: float = 1.0) -> dict[str, Scale]:
+        """The ranges of the knobs found, under a `multiplier` on the optimizer's `lr`."""
+        scales = {}
+        for name, index in self._tuned.items():
+            group = self.optimizer.param_groups[index]
+            high, decades = self._span(group, steps, multiplier)
+            scales[name] = Scale(0.0, max(high, 4 * float(group["weight_decay"])), log=True, decades=decades)
+        return scales
+
+    def _span(self, group: Mapping[str, float], steps: int, multiplier: float) -> tuple[float, int]:
         """The highest decay, and how many decades below it still have an effect."""
         if self.style == "coupled":
             return 1.0, 4
         # The other two shrink the weights by exp(-decay * summed rates) over the run.
-        rate = max(float(group.get(key) or 0.0) for key in ("lr", "initial_lr", "max_lr"))
+        rate = peak_rate(group)
         if "initial_lr" not in group:
             # A warm-up written by hand leaves no other trace of the full rate.
             rate = max(rate, float(self.optimizer.defaults.get("lr") or 0.0))
         # D-Adaptation and Prodigy learn d, and Mechanic a scale. Their `lr` may be a mere multiplier.
         if "d" in group or hasattr(self.optimizer, "scale"):
             rate = min(rate, _USUAL_RATES[self.style or "plain"])
-        rate *= self.multiplier
+        rate *= multiplier
         rate /= max(1 - group.get("momentum", 0.0), 0.01)
         exponent, decades = (10.0, 2) if self.style == "decoupled" else (300.0, 3)
         highest = min(10.0, exponent / max(rate * max(steps, 1000), 1e-12))

@@ -1,6 +1,5 @@
 """A hyperparameter that can be read and set while a model trains."""
 
-import math
 import re
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -19,7 +18,6 @@ _AUGMENT_BRANCHES = {
     **dict.fromkeys(("cutout", "cutout_size", "cutout_holes"), "augment/occlusion"),
     "noise": "augment/noise",
 }
-_MODERATE_SHARE = {"dropout": 0.3, "augment": 0.3, "label_smoothing": 0.1}
 
 
 class Knob:
@@ -71,10 +69,8 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        # Above this value, noise can stop a model from learning at all, and smoothing costs likelihood.
-        self.moderate = (
-            _MODERATE_SHARE[self.family] * range[1] if self.family in _MODERATE_SHARE else math.inf
-        )
+        # The tuner's priors go by this, whatever bounds the user gives later.
+        self.usual_high = range[1]
 
     @property
     def kind(self) -> str:

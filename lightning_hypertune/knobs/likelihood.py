@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 _MIX = 0.2
+# The cost is taken on one batch twice, so it is less noisy, and it must keep up with the knobs.
+_COST_MIX = 0.35
+_GAP_SHARE = 0.3
+# In nats, and as a share of the validation loss.
+_INSURANCE, _INSURED_SHARE = 0.05, 0.12
+_MANY_EPOCHS = 25
 # Of more logits than this, every nth position is read.
 _MOST_LOGITS = 2**20
 
@@ -38,7 +44,7 @@ def read_logits(
 
 @dataclass
 class Strain:
-    """Running means of two differences in cross-entropy.
+    """Running means of the validation batch's cross-entropy, and of two differences in it.
 
     Attributes:
         gap: A validation batch's minus a training batch's, both with every knob off.
@@ -47,16 +53,24 @@ class Strain:
 
     gap: float = 0.0
     cost: float = 0.0
+    validation: float = 0.0
 
     def observe(self, validation: float, training: float, real: float) -> None:
         if math.isfinite(validation + training + real):
+            self.validation += (_MIX if self.validation else 1) * (validation - self.validation)
             self.gap += _MIX * (validation - training - self.gap)
-            self.cost += _MIX * (real - training - self.cost)
+            self.cost += _COST_MIX * (real - training - self.cost)
 
-    @property
-    def level(self) -> float:
-        """From 0, where the model overfits by as much as noise costs it, to 1, where it does not overfit."""
-        return min(max(1 - self.gap / self.cost, 0.0), 1.0) if self.cost > 0 else 0.0
+    def slack(self, epochs: float) -> float | None:
+        """From 1, where noise costs none of its budget, through 0 to -1. None until something is observed.
+
+        The budget is a share of the gap and, in a run of many `epochs`, a little for the gap that is to come.
+        """
+        if not self.validation:
+            return None
+        insurance = min(_INSURANCE, _INSURED_SHARE * self.validation) * min(1.0, epochs / _MANY_EPOCHS)
+        budget, cost = _GAP_SHARE * max(self.gap, 0.0) + insurance, max(self.cost, 0.0)
+        return (budget - cost) / (budget + cost) if budget + cost else 0.0
 
 
 def overconfidence(cross_entropy: float, entropy: float) -> float | None:

@@ -1,6 +1,7 @@
 """Carrying the shape of one optimizer's schedule over to another."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..knobs.decay import peak_rate
+
 _MOST_STEPS = 100_000
 
 
 def peak_rates(optimizer: Optimizer) -> list[float]:
-    """Each group's full rate, also when a scheduler has begun with a warm-up."""
-    keys = ("lr", "initial_lr", "max_lr")
-    return [max(float(group.get(key) or 0.0) for key in keys) for group in optimizer.param_groups]
+    return [peak_rate(group) for group in optimizer.param_groups]
 
 
 def scheduled_peaks(scheduler: Any, steps: float, shared: object) -> list[float]:
@@ -26,7 +27,7 @@ def scheduled_peaks(scheduler: Any, steps: float, shared: object) -> list[float]
     kept = [shared, *(weight for group in groups for weight in group["params"])]
     seen = [[float(group["lr"]) for group in groups]]
     # A scheduler may want a metric, or end before the run does.
-    with suppress(Exception):
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
         twin = copy.deepcopy(scheduler, {id(each): each for each in kept})
         twin.optimizer._opt_called = True
         for _ in range(int(min(steps, _MOST_STEPS))):

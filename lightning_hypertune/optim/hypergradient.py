@@ -19,6 +19,14 @@ _GREEDY = 8
 _DEEPEST_FALL = 30.0
 # However late, a signal of 1 would move the multiplier by this many factors of e over a run's length.
 _TRAVEL = 10.0
+# A bold run raises the rate until a step lowers its own batch's loss so many times as much as a greedy one.
+_HEAT = 1.4
+_HIGHEST_BOOST = 5.0
+_BOLD_OVERSHOOT = 0.5
+# The shares of the run between which it does so, and its factors of e over a run's length, at most.
+_HEATING, _HEATING_TRAVEL = (0.1, 0.3), 60.0
+# So many readings give the heat of the greedy rate.
+_COOL_READINGS = 20
 _UPDATES, _LONGEST_WINDOW = 125, 200
 
 
@@ -41,6 +49,10 @@ class RateDescent:
         turn: The multiplier at which the present run of uphill ends began.
         level: The multiplier before the ceiling began to fall.
         ceiling: The share of `level` that the multiplier may have now.
+        bold: Go on past the greedy rate, which pays when the model is regularised too.
+        cool: The usual heat of greedy steps, over `cooled` readings. Heat is how far a step lowers the
+            loss of its own batch, to first order and at the user's peak rate.
+        boost: The factor on `greedy` up to which the overshoot holds.
         rate, peak: The user's own rate, and its highest so far, which it reached on step `risen`.
     """
 
@@ -61,6 +73,10 @@ class RateDescent:
     risen: int = 0
     warming: bool = False
     ceiling: float = 1.0
+    bold: bool = False
+    cool: float = 0.0
+    cooled: int = 0
+    boost: float = 1.0
 
     @property
     def settled(self) -> bool:
@@ -100,8 +116,11 @@ class RateDescent:
         falls = [fall for fall in relative if fall is not None]
         if not falls or self.rate <= 0:
             return 0.0
-        wary = self.greedy and self.multiplier > self.greedy
-        overshoot = 0.0 if wary else _OVERSHOOT * self.rate / self.peak
+        if self.bold and self.greedy and not self.warming:
+            self._heat_up(len(falls), every, horizon)
+        overshoot = _BOLD_OVERSHOOT if self.cooled else _OVERSHOOT * self.rate / self.peak
+        if self.greedy and self.multiplier > self.greedy * self.boost:
+            overshoot = 0.0
         signal = sum(_within(fall + overshoot, *_SIGNALS) for fall in falls)
         first_gain = _within(30 / horizon, _GAIN, _LARGEST_CHANGE)
         gain = _within(_TRAVEL * every / horizon, first_gain / (1 + self.too_long / _SETTLED), first_gain)
@@ -110,6 +129,19 @@ class RateDescent:
         for fall in falls:
             self._count(fall, overshoot, wanted > self.high)
         return -sum(falls) / len(falls)
+
+    def _heat_up(self, readings: int, every: int, horizon: int) -> None:
+        """Where the loss flattens as the rate rises, as behind a LayerNorm, the rate goes furthest."""
+        heat, (first, last) = self.usual_fall * self.multiplier, _HEATING
+        if self.steps < first * horizon or self.cooled < _COOL_READINGS:
+            self.cooled += readings
+            self.cool += (heat - self.cool) * min(1.0, readings / min(self.cooled, _COOL_READINGS))
+        elif self.steps < last * horizon and self.cool:
+            change = _HEATING_TRAVEL * readings * every / horizon * (1 - heat / (_HEAT * self.cool))
+            factor = math.exp(_within(change, -_LARGEST_CHANGE, _LARGEST_CHANGE))
+            boost = _within(self.boost * factor, 1.0, _HIGHEST_BOOST)
+            self.multiplier *= boost / self.boost
+            self.boost = boost
 
     def _count(self, fall: float, overshoot: float, at_bound: bool) -> None:
         """On a running mean, since noise alone turns many a single slope."""
@@ -125,7 +157,8 @@ class RateDescent:
         if self.warming:
             wanted = min(wanted, max(1.0, self.multiplier))
         # It is 1 wherever the user's schedule falls at least as fast.
-        ceiling = _within(2 * (1 - progress) * self.peak / self.rate, 1e-6, 1.0)
+        share = ((1 - progress) / (1 - _HEATING[1])) ** 2 if self.boost > 1 else 2 * (1 - progress)
+        ceiling = _within(share * self.peak / self.rate, 1e-6, 1.0)
         if not (self.level and (self.settled or self.greedy)):
             ceiling = 1.0
         # The ceiling rises when a finished run is given more epochs, and takes the multiplier with it.

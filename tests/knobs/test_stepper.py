@@ -15,7 +15,8 @@ from lightning_hypertune import Knob, STNCallback
 from lightning_hypertune.knobs.likelihood import Strain, read_logits
 from lightning_hypertune.knobs.memorising import Memorising
 from lightning_hypertune.knobs.panel import Panel
-from lightning_hypertune.knobs.stepper import Signs, Stepper
+from lightning_hypertune.knobs.priors import Signs
+from lightning_hypertune.knobs.stepper import Stepper
 
 
 def level(pairs):
@@ -67,9 +68,23 @@ def test_smoothing_without_a_signal_sinks_to_a_tenth_of_its_range():
     assert settled("label_smoothing", 0.09, noise, 0.0) < 0.013
 
 
-def test_strain_brakes_noise_down_to_its_start_and_no_further():
-    assert settled("dropout/a", 0.1, noise, 0.3, 1.0) == pytest.approx(0.1, abs=0.05)
-    assert settled("own", 0.05, lambda number: -1.0, 0.0, 1.0) == 0.1
+def test_an_overspent_budget_brakes_noise_alone():
+    assert settled("dropout/a", 0.2, noise, 0.3, -0.5) < 0.03
+    assert settled("own", 0.05, lambda number: -1.0, 0.0, -1.0) == 0.1
+
+
+def test_an_unspent_budget_lifts_dropout_far_only_in_a_model_that_learns():
+    assert 0.2 < settled("dropout/a", 0.0, noise, 0.0, 1.0, None, 0.0) < 0.3
+    assert 0.45 < settled("dropout/a", 0.0, noise, 0.0, 1.0, None, 0.3) < 0.6
+    assert settled("dropout/a", 0.3, lambda number: 1.0, 0.0, 1.0, None, 0.3) == 0
+
+
+def test_a_stalled_model_is_freed_within_two_rounds():
+    panel = Panel([[Knob({"p": 0.8}, "p", name="dropout/a", range=(0, 0.9))]])
+    stepper = Stepper(panel, steadied=True)
+    for number in range(2):
+        panel.move(stepper.step(panel.positions, [noise(number + 1)], 0.1, Signs(slack=1.0)))
+    assert panel.values["dropout/a"] < 0.35
 
 
 @pytest.mark.parametrize(("overconfidence", "end"), [(0.2, 0.1), (-0.2, 0.0), (0.0, 0.05)])
@@ -78,13 +93,23 @@ def test_smoothing_follows_overconfidence_and_not_its_hypergradient(overconfiden
 
 
 @pytest.mark.parametrize(
-    ("gap", "cost", "expected"), [(0, 0.2, 1), (0.05, 0.2, 0.75), (0.3, 0.2, 0), (-1, 0, 0)]
+    ("training", "gap", "cost", "epochs", "expected"),
+    [
+        (1, 0, 0.2, 0, -1),
+        (1, 1, 0.1, 0, 0.5),
+        (1, 0, 0.05, 50, 0),
+        (1, 0, 0.03, 5, -0.5),
+        (0.1, 0, 0.012, 50, 0),
+        (1, -0.5, 0, 0, 0),
+    ],
 )
-def test_strain_is_the_share_of_the_noises_cost_that_overfitting_does_not_justify(gap, cost, expected):
+def test_slack_compares_the_cost_of_noise_with_its_budget(training, gap, cost, epochs, expected):
     strain = Strain()
-    for real in (math.nan, *[1 + cost] * 50):
-        strain.observe(1 + gap, 1, real)
-    assert strain.level == pytest.approx(expected)
+    strain.observe(1, 1, math.nan)
+    assert strain.slack(epochs) is None
+    for _ in range(200):
+        strain.observe(training + gap, training, training + cost)
+    assert strain.slack(epochs) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("shape", [(5,), (7, 5), (3, 5, 4), (2, 5, 3, 2)])
@@ -125,7 +150,7 @@ def test_a_class_of_no_weight_is_read_like_an_ignored_one():
     ],
 )
 def test_masked_and_auxiliary_losses_are_not_taken_for_strain(loss):
-    assert tuned_with(loss) == {"gap": 0, "cost": 0}
+    assert tuned_with(loss) == {"gap": 0, "cost": 0, "validation": 0}
 
 
 @pytest.mark.parametrize("knobs", ["auto", "dropout/*"])

@@ -1,0 +1,82 @@
+"""Pulls on the knobs where the hypergradient is blind or short-sighted. docs/method.md has the reasons.
+
+A pull is in steps a round, towards 0. A hypergradient that is free of noise is worth 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .knob import Knob
+
+Vector = NDArray[np.float64]
+
+PULL_BACK = 2.0
+# Noise can stall a model above the first share of its usual range, and is likely to above the second.
+_MODERATE, _EXTREME = 0.3, 0.55
+_EXTREME_PULL = 12.0
+_MODERATE_SMOOTHING = 0.1
+# A level of memorising, and a gap in nats, that rule out a stalled model.
+_FAR_APART, _LEARNING_GAP = 0.25, 0.2
+_LIFT = 12.0
+# Below 1, so that noise that plainly hurts still falls.
+_HIGHEST_LIFT = 0.85
+# The shares at which lifts end: for memorising, and for an unspent budget.
+_LIFTED_DROPOUT, _LIFTED_AUGMENTATION, _SPENT = 0.5, 0.25, 0.75
+_SPEND, _BRAKE = 1.5, 2.0
+_CALIBRATION = 3.0
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What a round shows beside the hypergradient. See `Memorising`, `Strain` and `overconfidence`."""
+
+    memorising: float = 0.0
+    slack: float | None = None
+    overconfidence: float | None = None
+    gap: float = 0.0
+
+
+class Priors:
+    """`knobs` has one knob for each position."""
+
+    def __init__(self, knobs: Sequence[Knob]) -> None:
+        self._knobs = knobs
+        families = np.array([knob.family for knob in knobs], dtype=str)
+        self._dropout, self._augment = families == "dropout", families == "augment"
+        self._smoothing = families == "label_smoothing"
+
+    def calibrated(self, signs: Signs) -> NDArray[np.bool_]:
+        """The knobs that follow overconfidence, and not their hypergradient."""
+        return self._smoothing & (signs.overconfidence is not None)
+
+    def pull(self, here: Vector, signs: Signs) -> Vector:
+        learning = min(max(signs.gap / _LEARNING_GAP, 0.0), 1.0)
+        unstalled = self._dropout * learning / 2 + self._augment * min(1.0, signs.memorising / _FAR_APART)
+        stalling = PULL_BACK * self._above(here, _MODERATE) + _EXTREME_PULL * self._above(here, _EXTREME)
+        pull = (self._dropout | self._augment) * (1 - unstalled) * stalling
+
+        pull -= self._augment * self._lift(_LIFT * signs.memorising, _LIFTED_AUGMENTATION)
+        if signs.slack is None:
+            pull -= self._dropout * self._lift(_LIFT * signs.memorising, _LIFTED_DROPOUT)
+        elif signs.slack > 0:
+            end = _MODERATE + (_SPENT - _MODERATE) * learning
+            pull -= (self._dropout + self._augment / 2) * self._lift(_SPEND * signs.slack, end)
+        else:
+            noise = here * (self._dropout | self._augment)
+            pull -= _BRAKE * signs.slack * noise / max(noise.max(), 1e-9)
+
+        if signs.overconfidence is None:
+            return pull + self._smoothing * PULL_BACK * self._above(here, _MODERATE_SMOOTHING)
+        return pull - self._smoothing * np.clip(_CALIBRATION * signs.overconfidence, -1, 1)
+
+    def _above(self, here: Vector, share: float) -> Vector:
+        return np.maximum(here - [knob.scale.position(share * knob.usual_high) for knob in self._knobs], 0)
+
+    def _lift(self, strength: float, end: float) -> Vector:
+        shares = np.array(
+            [knob.get() / knob.usual_high if knob.usual_high > 0 else 1 for knob in self._knobs]
+        )
+        return np.minimum(strength * np.maximum(1 - shares / end, 0), _HIGHEST_LIFT)
