@@ -81,3 +81,25 @@ def test_any_readings_move_the_multiplier_little_and_keep_it_in_bounds(steps, ho
         before = descent.multiplier
         descent.update([(at_end, at_start, 1.0)], horizon, 0.0)
         assert 0.1 <= descent.multiplier <= 3 and abs(math.log(descent.multiplier / before)) < 0.36
+
+
+def heated(flattening, bold, steps=300):
+    """Greedy at 1. Above that the slope ends at -0.3, and a step's fall grows as rate ** (1 - flattening)."""
+    descent = RateDescent(1e-4, 1e4, 0.5, bold=bold)
+    for step in range(steps):
+        descent.follow(1.0)
+        fall = max(descent.multiplier, 1) ** -flattening
+        descent.update([(fall * max(1 - descent.multiplier, -0.3), fall, 1.0)], 1000, step / 1000)
+    return descent
+
+
+def test_a_bold_rate_goes_further_where_the_loss_flattens_but_five_times_at_most():
+    assert heated(0.9, bold=False).multiplier < 1.3
+    assert 1.3 < heated(0.0, bold=True).multiplier < 2.2
+    flat = heated(0.9, bold=True)
+    assert flat.multiplier == pytest.approx(5 * flat.greedy, rel=0.15)
+
+
+def test_a_bold_rate_decays_sooner():
+    descent = heated(0.9, bold=True, steps=651)
+    assert descent.multiplier == pytest.approx(descent.level / 4, rel=0.05)
