@@ -191,12 +191,15 @@ def test_steps_that_cannot_be_repeated_are_refused():
             self.clamp()
             return self.loss(batch)
 
-    def scripted():
-        return small.Net(torch.jit.script(small.Net().net))
-
-    for model, expected in ((Reading, "iterator"), (Clamping, "net.0.weight"), (scripted, "TorchScript")):
+    for model, expected in ((Reading, "iterator"), (Clamping, "net.0.weight")):
         with pytest.raises(SetupError, match=expected):
             small.fit(STNCallback(), model=model)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+def test_torchscript_is_refused():
+    with pytest.raises(SetupError, match="TorchScript"):
+        small.fit(STNCallback(), model=lambda: small.Net(torch.jit.script(small.Net().net)))
 
 
 def test_a_side_pass_that_raises_costs_one_round():

@@ -39,6 +39,7 @@ def test_the_head_is_scikit_learns_ridge_regression(features):
     train, val = (inputs[:40], targets[:40]), (inputs[40:], targets[40:])
     (score,) = screen(lambda _: nn.Sequential(nn.Linear(features, 1)), [None], [train], [val], draws=1).scores
     unit = (train[0] - train[0].mean(0)).square().sum().item() / min(features, 40)
+    train, val = ([part.numpy() for part in pair] for pair in (train, val))
     expected = max(Ridge(unit * factor).fit(*train).score(*val) for factor in (0.01, 0.1, 1, 10))
     assert score == pytest.approx(expected, abs=1e-4)
 
