@@ -1,5 +1,4 @@
 import pytest
-from matplotlib.colors import to_hex
 
 from lightning_hypertune.report.plot import plot_runs
 from lightning_hypertune.report.schedule import Schedule
@@ -77,12 +76,10 @@ def test_overlaid_runs_keep_their_colour_where_their_knobs_differ():
     figure.draw_without_rendering()
     (legend,) = figure.legends
     names = {
-        to_hex(line.get_color()): text.get_text()
-        for line, text in zip(legend.get_lines(), legend.texts, strict=True)
+        line.get_color(): text.get_text() for line, text in zip(legend.get_lines(), legend.texts, strict=True)
     }
     assert [
-        (axes.get_title("left"), [names[to_hex(line.get_color())] for line in axes.lines])
-        for axes in figure.axes
+        (axes.get_title("left"), [names[line.get_color()] for line in axes.lines]) for axes in figure.axes
     ] == [
         ("validation loss", ["b"]),
         ("dropout/a", ["_$a^$"]),
