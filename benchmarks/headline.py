@@ -11,7 +11,7 @@ from .headline_tables import Runs, print_scores, print_verdicts
 from .jobs import TUNERS, Job, in_parallel, parser, run_all, schedule_of
 from .search import SAMPLERS, knobs_of, search, stored, winner
 
-# mlp_sgd, cifar and transformer had no part in choosing the defaults.
+# Only fine_tuning had no part in choosing the defaults.
 TASKS = ["mlp", "cnn_augment", "lstm", "tabular", "large", "mlp_sgd", "cifar", "transformer", "fine_tuning"]
 CONSTANT_RATE = 0.3
 STRONG = 0.85
