@@ -16,7 +16,7 @@ def main() -> None:
         options,
         {
             (task, rate, tuned, seed): Job(
-                task, seed, {"dropout": rate} if rate else {}, {} if tuned else None
+                task, seed, {"dropout": rate} if rate else {}, {} if tuned else None, kept=not tuned
             )
             for task in options.tasks
             for rate, tuned in contenders

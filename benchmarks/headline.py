@@ -36,7 +36,7 @@ def first_jobs(options: Namespace, task: str) -> dict[str, dict[str, Any]]:
     }
     return {
         **{name: {"replay": schedule, "kept": True} for name, schedule in fixed.items()},
-        **{name: {"tuner": tuner} for name, tuner in TUNERS.items()},
+        **{name: {"tuner": tuner, "kept": "paper" in tuner} for name, tuner in TUNERS.items()},
         "from_off": start(0.0),
         "from_strong": start(STRONG),
     }

@@ -22,7 +22,7 @@ from .runs import KeepBest, score, train
 from .tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
-# Fits that no change to the tuner affects are stored with the code.
+# Fits that no change to the default method affects are stored with the code.
 KEPT = ROOT / "benchmarks" / "stored" / "fits.jsonl"
 TUNERS: dict[str, dict[str, Any]] = {
     "tuned": {},
@@ -104,7 +104,7 @@ def _version(*patterns: str) -> str:
 
 
 def _key(options: argparse.Namespace, job: Job) -> str:
-    version = "" if job.tuner is None else _version(*_MOVES_KNOBS)
+    version = "" if job.tuner is None or job.kept else _version(*_MOVES_KNOBS)
     if job.lr_tuner is not None:
         version += f"{job.lr_tuner}{_version(*_MOVES_THE_RATE)}"
     fields = {name: value for name, value in asdict(job).items() if name not in ("kept", "lr_tuner")}
@@ -121,12 +121,12 @@ def _run(options: argparse.Namespace, job: Job) -> None:
     callbacks, best = job.callbacks(), KeepBest()
     trainer, _ = train(job.task, options.data, options.accelerator, job.seed, [*callbacks, best], **job.model)
     result: Result = {**score(trainer, best), "steps": trainer.global_step}
-    if job.tuner is not None or job.lr_tuner is not None:
-        result["schedule"] = callbacks[0].schedule.state_dict()
     if job.kept:
         with KEPT.open("a") as file:
             file.write(json.dumps([_key(options, job), result]) + "\n")
     else:
+        if job.tuner is not None or job.lr_tuner is not None:
+            result["schedule"] = callbacks[0].schedule.state_dict()
         result_path(options, job).write_text(json.dumps(result))
 
 

@@ -11,7 +11,7 @@ defaults:
 
 seed: 0
 monitor: val_loss  # The logged value that picks the best checkpoint, and the best trial of a search.
-direction: null  # minimize or maximize. With null a run minimises, and a search goes by the monitor's name.
+direction: null  # minimize or maximize. With null, it follows from the monitor's name.
 resume: null  # A checkpoint to carry on from.
 from_data: {}  # Model arguments that are read from the data module, as {argument: attribute}.
 

@@ -2,24 +2,25 @@
 
 import json
 import math
-import shutil
 import time
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
 import wandb
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from .callbacks import internals
 from .callbacks.ranks import Ranks
 from .callbacks.recording import warn
+from .checkpoints import is_checkpoint, with_checkpoints
 from .configuration import ConfigError, build, build_tuner
 from .optimizer_choice import choose_optimizer
-from .report.names import direction_of
 
 PRETRAINING = "lightning_hypertune.search.Pretraining"
 
@@ -71,7 +72,7 @@ def loggable(settings: dict[str, Any]) -> dict[str, Any]:
 
 def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> dict[str, Any]:
     """Run the job that `settings` describe, write its files to `folder`, and return its result."""
-    if settings["resume"] is not None and not _is_checkpoint(Path(str(settings["resume"]))):
+    if settings["resume"] is not None and not is_checkpoint(Path(str(settings["resume"]))):
         raise ConfigError(
             f"resume={settings['resume']} is not a checkpoint. Give a run's checkpoints/last.ckpt."
         )
@@ -81,11 +82,9 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
     trainer = _build_trainer(settings, folder, logger, callbacks)
     if multirun:
         refuse_restarts(trainer)
-    if settings["direction"] is None and direction_of(monitor := settings["monitor"]) == "maximize":
-        warn(
-            trainer,
-            f"The best checkpoint will have the lowest {monitor}. For the highest, add direction=maximize.",
-        )
+
+    if settings["resume"] is not None and isinstance(logger, CSVLogger):
+        _set_metrics_aside(Path(logger.log_dir))
 
     exit_code = 1
     try:
@@ -109,11 +108,6 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
             wandb.finish(exit_code)
 
 
-def _is_checkpoint(path: Path) -> bool:
-    """A file, or the folder of a sharded checkpoint."""
-    return path.is_file() or (path / "meta.pt").is_file()
-
-
 def _attribute(data: object, name: str) -> Any:
     if not hasattr(data, name):
         raise ConfigError(
@@ -131,6 +125,14 @@ def _require_type(group: str, built: object, expected: type) -> None:
         )
 
 
+@rank_zero_only
+def _set_metrics_aside(folder: Path) -> None:
+    """A `CSVLogger` would delete those of a run that resumes in its own folder."""
+    if (metrics := folder / "metrics.csv").is_file():
+        names = (folder / f"metrics_{number}.csv" for number in count(1))
+        metrics.rename(next(name for name in names if not name.exists()))
+
+
 def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
     try:
         logger.log_hyperparams(loggable(settings))
@@ -140,67 +142,6 @@ def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
         ) from error
 
 
-class _ResumeCheck(L.Callback):
-    """What Lightning lets pass: another optimizer's state, and a run that has no steps left."""
-
-    def __init__(self, resumed: str) -> None:
-        self._resumed, self._step = resumed, -1
-        self._stored: list[set[str]] = []
-
-    @staticmethod
-    def _options(state: Mapping[str, Any]) -> set[str]:
-        return {name for group in state.get("param_groups", ()) for name in group}
-
-    def on_load_checkpoint(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        self._step = checkpoint.get("global_step", -1)
-        self._stored = [self._options(state) for state in checkpoint.get("optimizer_states", ())]
-
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        for optimizer, stored in zip(trainer.optimizers, self._stored, strict=False):
-            # A scheduler, or a newer torch, only adds options.
-            if (own := self._options(optimizer.state_dict())) - stored and stored - own:
-                raise ConfigError(
-                    f"resume={self._resumed} was not trained with {type(optimizer).__name__}. Repeat the "
-                    "optimizer of the run that wrote it. Its folder has it in .hydra/overrides.yaml."
-                )
-
-    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.global_step == self._step:
-            warn(
-                trainer,
-                f"{self._resumed} is from the run's end, so nothing was trained. Raise trainer.max_epochs.",
-            )
-
-
-class _EarlierBest(L.Callback):
-    """Lightning forgets the best checkpoint of a run that resumes in another folder. This brings it along."""
-
-    def __init__(self, saver: ModelCheckpoint, resumed: Path) -> None:
-        self._saver, self._resumed = saver, resumed
-
-    def on_load_checkpoint(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        state, folder = checkpoint["callbacks"].get(self._saver.state_key), self._saver.dirpath
-        if trainer.state.fn != "fit" or not state or not state["best_k_models"] or state["dirpath"] == folder:
-            return
-        name = Path(state["best_model_path"]).name
-        earlier, best = self._resumed.with_name(name), Path(str(folder), name)
-        if not trainer.strategy.broadcast(_is_checkpoint(earlier)):
-            warn(trainer, f"{earlier} is missing, so the best checkpoint is the best since the resume.")
-            return
-        if trainer.is_global_zero and earlier.resolve() != best.resolve():
-            best.parent.mkdir(parents=True, exist_ok=True)
-            if earlier.is_dir():
-                shutil.copytree(earlier, best, dirs_exist_ok=True)
-            else:
-                shutil.copyfile(earlier, best)
-        state.update(dirpath=folder, best_model_path=str(best), kth_best_model_path=str(best))
-        state["best_k_models"] = {str(best): state["best_model_score"]}
-
-
 def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callbacks: list[Any]) -> L.Trainer:
     options = {
         "_target_": "lightning.pytorch.Trainer",
@@ -208,19 +149,7 @@ def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callb
         **settings["trainer"],
     }
     del options["callbacks"]
-    if settings["resume"] is not None:
-        callbacks.append(_ResumeCheck(settings["resume"]))
-    if options.get("enable_checkpointing", True):
-        if not isinstance(settings["monitor"], str):
-            raise ConfigError("monitor must name a logged value, unless trainer.enable_checkpointing=false.")
-        shared: dict[str, Any] = {"dirpath": folder / "checkpoints", "enable_version_counter": False}
-        # The Trainer takes the first of these as the source of its best checkpoint.
-        mode = "max" if settings["direction"] == "maximize" else "min"
-        best = ModelCheckpoint(filename="best", monitor=settings["monitor"], mode=mode, **shared)
-        callbacks.insert(0, best)
-        if settings["resume"] is not None:
-            callbacks.append(_EarlierBest(best, Path(settings["resume"])))
-        callbacks.append(ModelCheckpoint(filename="last", **shared))
+    callbacks = with_checkpoints(callbacks, settings, folder / "checkpoints")
     if options.get("enable_progress_bar", True) and not any(
         isinstance(c, L.pytorch.callbacks.ProgressBar) for c in callbacks
     ):
@@ -233,7 +162,7 @@ def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataMo
     last = trainer.callback_metrics.get("val_loss")
     scores = {"val_loss": None, "test_loss": None, "last_val_loss": None if last is None else last.item()}
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
-    if best and not all(Ranks(trainer).gather(_is_checkpoint(Path(best)))):
+    if best and not all(Ranks(trainer).gather(is_checkpoint(Path(best)))):
         warn(
             trainer,
             f"Not every rank can read {best}, so the scores are those of the final weights. Put "

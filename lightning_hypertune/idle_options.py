@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .configuration import KEYS, ConfigError, flattened, guess, key_of
+from .configured_space import RATES
 
 # For each section: the key that turns it on, and a value that does.
 _SWITCHES = {
@@ -35,7 +36,9 @@ def check_sections(settings: Mapping[str, Any], overrides: Sequence[str], *, mul
     searched = flattened(space) if isinstance(space, Mapping) else {}
     for key in keys:
         section, name, *_ = *key.split("."), ""
-        if section not in _SWITCHES or not name or _is_read(section, name, settings[section]):
+        if is_replaced(section, name, settings) and not multirun:
+            warnings.warn(f"{key} has no effect with the chosen optimizer. Set optimizer.lr.", stacklevel=1)
+        if section not in _SWITCHES or not name or is_read(section, name, settings[section]):
             continue
         switch, example = _SWITCHES[section]
         if key == switch or any(f"{each}.".startswith(f"{switch}.") for each in searched):
@@ -47,7 +50,12 @@ def check_sections(settings: Mapping[str, Any], overrides: Sequence[str], *, mul
             warnings.warn(f"{key} has no effect with the chosen {switch}.", stacklevel=1)
 
 
-def _is_read(section: str, name: str, options: Mapping[str, Any]) -> bool:
+def is_replaced(section: str, name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether this is an option of the model's own optimizer, whose place `optimizer=` has taken."""
+    return section == "model" and name in (*RATES, "optimizer") and "lr" in settings["optimizer"]
+
+
+def is_read(section: str, name: str, options: Mapping[str, Any]) -> bool:
     if section in ("search", "pretraining"):
         return options["method"] not in (None, "none")
     return name == "_target_" or (options["_target_"] is not None and name in options.get("_only_", [name]))

@@ -64,7 +64,9 @@ def _configure(model: L.LightningModule, options: dict[str, Any]) -> Any:
         if model.automatic_optimization and internals.is_a(inner, "ReduceLROnPlateau"):
             config = {"reduce_on_plateau": True, "monitor": monitor} | config
         optimizer = chosen[own.index(inner.optimizer)]
-        steps = model.trainer.estimated_stepping_batches if config.get("interval") == "step" else epochs
+        # A module that steps its scheduler by hand may do so on every batch.
+        each_step = config.get("interval") == "step" or not model.automatic_optimization
+        steps = model.trainer.estimated_stepping_batches if each_step else epochs
         peaks = scheduled_peaks(inner, steps if steps > 0 else math.inf, model)
         follow = options.get("schedule", True)
         return config | {"scheduler": FollowedSchedule(optimizer, inner, peaks if follow else None)}

@@ -18,9 +18,10 @@ from lightning.pytorch.loggers import WandbLogger
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from .configuration import ConfigError, build, flattened, guess, key_of, resolve
-from .configured_space import RATES, read_space, require_some, space_around
+from .configured_space import read_space, require_some, space_around
 from .credentials import split_password
 from .experiment import assemble, loggable, refuse_restarts
+from .idle_options import is_read, is_replaced
 from .search import Choice, Fit, Params, SearchError, SearchResult, search
 from .search.options import PLACEMENT, Options
 from .search.result import spell
@@ -208,9 +209,7 @@ def _has(config: DictConfig, key: str) -> bool:
 def _reason_to_refuse(key: str, config: DictConfig, space: Mapping[str, Parameter]) -> str | None:
     section, name, *_ = *key.split("."), ""
     settings: Any = OmegaConf.to_container(config)
-    if section in ("tuner", "lr_tuner", "optimizer") and (
-        settings[section]["_target_"] is None or name not in settings[section].get("_only_", [name])
-    ):
+    if section in ("tuner", "lr_tuner", "optimizer") and not is_read(section, name, settings[section]):
         return f"the chosen {section} does not use it; choose another {section}, or leave the key out"
     if (
         section == "pretraining"
@@ -218,7 +217,9 @@ def _reason_to_refuse(key: str, config: DictConfig, space: Mapping[str, Paramete
         and "pretraining.method" not in space
     ):
         return "nothing is pretrained; set pretraining.method"
-    if section == "model" and name in (*RATES, "optimizer", "weight_decay") and "lr" in settings["optimizer"]:
+    if is_replaced(section, name, settings) or (
+        key == "model.weight_decay" and "lr" in settings["optimizer"]
+    ):
         instead = "optimizer.weight_decay" if name == "weight_decay" else "optimizer.lr"
         return f"the chosen optimizer takes the place of the model's; search {instead}, or use optimizer=own"
     # Any other argument of a class is checked when that is built.

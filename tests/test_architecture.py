@@ -12,8 +12,8 @@ MAY_IMPORT = {
     "knobs": {"errors"},
     "stn": {"errors", "knobs"},
     "implicit": {"errors", "knobs", "stn"},
-    "optim": {"errors", "knobs", "stn", "implicit"},
-    "report": {"errors", "knobs"},
+    "optim": {"atomic", "errors", "knobs", "stn", "implicit"},
+    "report": {"atomic", "errors", "knobs"},
     "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
     "search": {"errors", "credentials", "report", "callbacks", "lightning"},
 }

@@ -13,10 +13,12 @@ import pytest
 import torch
 import wandb
 from hydra import compose, initialize_config_module
+from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
 
 from lightning_hypertune.cli import main
 from lightning_hypertune.mistakes import message_for
+from lightning_hypertune.recipes.supervised import Classifier
 
 SHORT = [
     "trainer.accelerator=cpu",
@@ -196,6 +198,50 @@ def test_a_maximised_monitor_keeps_its_highest_checkpoint(hypertune):
     assert found["val_loss"] > found["last_val_loss"]
 
 
+def test_an_accuracy_is_maximised_by_its_name(hypertune):
+    found = result(hypertune("tuner=none", "monitor=val_accuracy"))
+    lowest = result(hypertune("tuner=none", "monitor=val_accuracy", "direction=minimize"))
+    assert found["val_accuracy"] > lowest["val_accuracy"]
+
+
+def test_the_last_checkpoint_has_the_epochs_after_the_last_validation(hypertune):
+    folder = hypertune("tuner=none", "trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2")
+    assert torch.load(folder / "checkpoints/last.ckpt")["epoch"] == 2
+
+
+def test_a_models_own_saver_leaves_ours_in_place(hypertune, monkeypatch):
+    monkeypatch.setattr(Classifier, "configure_callbacks", lambda self: ModelCheckpoint("own"))
+    folder = hypertune("tuner=none")
+    assert {path.name for path in (folder / "checkpoints").iterdir()} == {"best.ckpt", "last.ckpt"}
+    assert list(folder.parent.glob("own/*.ckpt"))
+    assert all(
+        key.startswith("ModelCheckpoint{")
+        for key in torch.load(folder / "checkpoints/last.ckpt")["callbacks"]
+    )
+
+
+def test_resuming_in_the_same_folder_keeps_the_earlier_metrics(hypertune):
+    folder = hypertune("tuner=none")
+    earlier = (folder / "csv/metrics.csv").read_text()
+    with pytest.warns(UserWarning, match="exists and is not empty"):
+        hypertune("tuner=none", f"resume='{folder}/checkpoints/last.ckpt'", "trainer.max_epochs=3")
+    assert (folder / "csv/metrics_1.csv").read_text() == earlier != (folder / "csv/metrics.csv").read_text()
+
+
+@pytest.mark.parametrize("optimizer", ["mechanic", "gpc"])
+def test_resuming_without_the_steering_optimizer_is_refused(hypertune, refusal, optimizer):
+    last = hypertune("tuner=none", f"optimizer={optimizer}") / "checkpoints/last.ckpt"
+    assert "not trained with Adam" in refusal("tuner=none", f"resume='{last}'", folder="more")
+
+
+def test_fixed_values_turn_off_a_rate_tuner(hypertune):
+    tuned = hypertune("lr_tuner=hypergradient")
+    fixed = hypertune(
+        "lr_tuner=hypergradient", *(tuned / "overrides.txt").read_text().split(), folder="fixed"
+    )
+    assert result(fixed)["values"] == result(tuned)["values"]
+
+
 def test_tensorboard_gets_the_run(hypertune):
     assert list(hypertune("tuner=none", "logger=tensorboard").glob("tensorboard/events.*"))
 
@@ -261,7 +307,7 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("recipe=tabular data.file=absent.csv", "data.file"),
         ("seed=abc", "seed must be"),
         ("resume=absent.ckpt", "absent.ckpt"),
-        ("monitor=val_los tuner=none", "add monitor=NAME"),
+        ("monitor=valid_loss tuner=none", "add monitor=NAME"),
         ("trainer.max_epochs=abc", "trainer.max_epochs must be"),
         ("trainer.val_check_interval=999", "val_check_interval"),
         ("trainer.precision=7", "Precision"),
@@ -276,6 +322,10 @@ def test_two_ranks_write_one_folder(tmp_path):
         ("search=tpe search.trials=0", "trials=0"),
         ("search=tpe search.auto=false", "nothing to search"),
         ("search=tpe monitor=val_score", "set direction"),
+        ("monitor=val_score", "set direction"),
+        ("search=tpe search.points=4", "points has no effect"),
+        ("search=tpe search.screen_keep=2", "nothing is screened"),
+        ("optimizer=schedule_free lr_tuner=mechanic", "second set of weights"),
         ("search=tpe resume=last.ckpt", "hydra.run.dir"),
         ("search=tpe +trainer.epochs=3", "max_epochs"),
         ("search=tpe search.queue=[{model.lr:5}]", "from 0.0003 to 0.03"),
@@ -354,10 +404,10 @@ def test_a_spawned_ranks_refusal_is_as_short():
 
 
 def test_options_that_a_choice_ignores_get_a_warning(hypertune):
-    with pytest.warns(UserWarning) as caught:
-        hypertune("tuner=none", "tuner.lr=0.1", "monitor=val_accuracy", "+_label=a", "trainer.callbacks=null")
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "tuner.lr has no effect" in said and "add direction=maximize" in said
+    with pytest.warns(UserWarning, match="tuner.lr has no effect"):
+        hypertune("tuner=none", "tuner.lr=0.1", "+_label=a", "trainer.callbacks=null")
+    with pytest.warns(UserWarning, match="model.lr has no effect with the chosen optimizer"):
+        hypertune("tuner=none", "optimizer=adagrad", "model.lr=0.1", folder="other")
 
 
 def test_runs_that_start_in_one_second_have_their_own_folders():

@@ -49,8 +49,3 @@ def test_every_dependency_has_a_tested_version():
     ]
     pinned = re.findall(r"^([\w-]+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     assert {re.match(r"[\w-]+", requirement)[0] for requirement in requirements} == set(pinned)
-
-
-def test_recipes_know_nothing_of_the_library():
-    for path in (ROOT / "recipes").glob("*.py"):
-        assert not re.search(r"lightning_hypertune|from \.\.", path.read_text()), path

@@ -55,7 +55,7 @@ class KnobCallback(SpawnableCallback):
     _works_sharded = True
     # A Trainer may have one callback for each.
     _sets = "knobs"
-    _tunes = False
+    _regularises = False
 
     def __init__(self, own_knobs: Sequence[Knob]) -> None:
         super().__init__(own_knobs)

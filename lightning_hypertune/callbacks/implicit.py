@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 
-from ..errors import SetupError, refuse
+from ..errors import SetupError, is_number, refuse
 from ..implicit.estimator import METHODS, ImplicitEstimator
 from ..implicit.hessian import flatten
 from ..knobs.knob import Knob
 from ..knobs.panel import Panel
 from ..knobs.tensor_knob import TensorKnob
 from .curvature import read_in_validation, with_graph
-from .options import Patterns, is_number, parse_options
+from .options import Patterns, parse_options
 from .pacing import steps_per_epoch
 from .recording import say, warn
 from .round import Round
@@ -39,7 +39,7 @@ def _tensor_every(trainer: Trainer) -> int:
 class ImplicitCallback(TuningCallback):
     """Tunes the knobs of `STNCallback`, and whole tensors of hyperparameters, through the Hessian.
 
-    A round costs about 25 passes, against `STNCallback`'s 4. The arguments that are not listed here, and
+    A round costs about 20 passes, against `STNCallback`'s 4. The arguments that are not listed here, and
     the attributes, are `STNCallback`'s.
 
     Args:

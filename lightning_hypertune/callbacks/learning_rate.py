@@ -7,10 +7,9 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from ..errors import refuse
+from ..errors import is_number, refuse
 from ..knobs.panel import Panel
 from .base import optimizer_problems
-from .options import is_number
 from .pacing import Pacing
 from .ranks import starting
 from .rate_tuners import TUNERS, Hypergradient, Mechanic
@@ -69,14 +68,17 @@ class LearningRateCallback(RecordingCallback):
             stored = self._resume(trainer)
             if stored and stored["method"] != self._method:
                 self._refuse([f"the checkpoint was tuned with method={stored['method']!r}; pass that"])
-        regularised = any(peer._tunes for peer in self._peers(trainer))
+        pacing = Pacing.of(trainer)
+        # A bold rate pays only once it has decayed, which a run that stops early may never reach.
+        runs_to_its_end = pacing.planned is not None and not pacing.may_stop_early
+        bold = runs_to_its_end and any(peer._regularises for peer in self._peers(trainer))
         moved = partial(self._moved, trainer)
-        self._tuner = tuner = TUNERS[self._method](trainer, self._bounds, moved, bold=regularised)
+        self._tuner = tuner = TUNERS[self._method](trainer, self._bounds, moved, bold=bold)
         if stored:
             tuner.load_state_dict(stored["tuner"])
         self._cleanup.enter_context(tuner.installed())
         self._panel = Panel([], [tuner.knob()])
-        self._start_record(trainer, stored, Pacing.of(trainer).horizon(0))
+        self._start_record(trainer, stored, pacing.horizon(0))
         if trainer.global_step and not stored:
             self.schedule.append(0, {tuner.name: 1.0})
         self._record(trainer)

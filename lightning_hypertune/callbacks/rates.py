@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from ..knobs.knob import Knob
 from ..optim import sets_its_own_rate
+from ..optim.base import scaled_rates
+from ..optim.kinds import averages
 from ..optim.mechanic import MechanicScale
 from ..report.names import DISPLACEMENT_SCALE, LR_MULTIPLIER
 from . import internals
@@ -88,17 +90,8 @@ def _begun(closure: Callable[[], Any]) -> Callable[[], Any]:
 class RateMultiplier(StepScale):
     name = LR_MULTIPLIER
 
-    @contextmanager
-    def _scaled(self) -> Iterator[None]:
-        groups = list(self.optimizer.param_groups)
-        rates = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] * self.value
-        try:
-            yield
-        finally:
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate
+    def _scaled(self) -> AbstractContextManager[None]:
+        return scaled_rates(self.optimizer, self.value)
 
 
 class DisplacementScale(StepScale):
@@ -114,8 +107,14 @@ class DisplacementScale(StepScale):
 
     @classmethod
     def problems(cls, trainer: Trainer) -> list[str]:
+        problems = super().problems(trainer)
+        if not problems and averages(optimizer := trainer.optimizers[0]):
+            problems.append(
+                f"Mechanic's scale would miss the second set of weights in {type(optimizer).__name__}; use "
+                "method='hypergradient'"
+            )
         sharded = "Mechanic's scale does not work on sharded weights; use method='hypergradient' or DDP"
-        return super().problems(trainer) + [sharded] * bool(Sharding(trainer.lightning_module))
+        return problems + [sharded] * bool(Sharding(trainer.lightning_module))
 
     def state_dict(self) -> dict[str, Any]:
         return self._mechanic.state_dict()

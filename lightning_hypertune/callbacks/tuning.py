@@ -29,11 +29,10 @@ _PAPER_EVERY = {"stn": 2, "centered": 5, "delta": 5}
 class TuningCallback(HarnessedCallback):
     """Subclasses say in `_estimator` where the hypergradients come from."""
 
-    _tunes = True
-
     def __init__(self, options: Options) -> None:
         super().__init__(options.own_knobs)
         self._options = options
+        self._regularises = options.lr != 0 and not options.tensors
         self.skipped: dict[str, str] = {}
         self.adapted: list[str] = []
         self.rounds = 0

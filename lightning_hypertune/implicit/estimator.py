@@ -19,6 +19,8 @@ METHODS = ("cg", "neumann", "unrolled")
 # More knobs than this share their differences, with signs that cancel over the rounds.
 _MOST_DIFFERENCES = 6
 _POWER_STEPS = 4
+# Conjugate gradients need the largest eigenvalue only for the damping, so one serves so many rounds.
+_EIGENVALUE_ROUNDS = 8
 
 T = TypeVar("T")
 
@@ -72,6 +74,7 @@ class ImplicitEstimator:
         self._perturbation = Perturbation(least, seed, learned=False)
         self._tensors = tensors
         self._draws = 0
+        self._largest = 0.0
         self._reached = torch.zeros(sum(knob.tensor.numel() for knob in tensors), dtype=torch.bool)
         self.residual = math.nan
 
@@ -108,6 +111,7 @@ class ImplicitEstimator:
         objective.average([slopes])
         finite = math.isfinite(self.residual) and flatten([slopes, of_tensors]).isfinite().all()
         if not finite:
+            self._largest = 0.0
             return None
         self._reached = self._reached.to(of_tensors.device) | (of_tensors != 0)
         return slopes.tolist()
@@ -116,16 +120,19 @@ class ImplicitEstimator:
         """Nothing is learned from round to round."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"draws": self._draws, "reached": self._reached.cpu()}
+        return {"draws": self._draws, "reached": self._reached.cpu(), "largest": self._largest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._draws, self._reached = state["draws"], state.get("reached", self._reached)
+        self._largest = state.get("largest", 0.0)
 
     def _solve(self, passes: "_Passes", gap: float) -> tuple[Tensor, Tensor]:
         target = passes.validation_gradient(gap)
 
         def solve(curvature: Curvature) -> tuple[Tensor, Tensor]:
-            largest = _largest_eigenvalue(curvature, target)
+            if self._method != "cg" or not self._largest or self._draws % _EIGENVALUE_ROUNDS == 0:
+                self._largest = _largest_eigenvalue(curvature, target)
+            largest = self._largest
             limits: dict[str, Any] = {"max_steps": self._steps, "damping": self._damping * largest}
             if self._method == "cg":
                 result = conjugate_gradient(curvature.hessian, target, **limits)

@@ -1,7 +1,8 @@
 """What the optimizers here share: checks of their arguments, closures, and copying."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,15 +10,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from ..errors import refuse
+from ..errors import is_number, refuse
 from .vectors import gradients
 
 Closure = Callable[[], Any]
 Group = dict[str, Any]
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+@contextmanager
+def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
+    groups = list(optimizer.param_groups)
+    rates = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = group["lr"] * factor
+    try:
+        yield
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def number_problems(
@@ -36,7 +46,7 @@ def number_problems(
         f"{name} must be {wanted}, not {value!r}"
         for values, wanted, holds in rules
         for name, value in (values or {}).items()
-        if not (_is_number(value) and holds(value))
+        if not (is_number(value, int | float) and holds(value))
     ]
 
 

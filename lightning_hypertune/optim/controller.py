@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from ..atomic import replacing
 from ..errors import SetupError, refuse
 from .base import number_problems
 
@@ -157,11 +158,8 @@ class Controller:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole or not at all, since it may hold the work of many runs."""
-        target = Path(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        torch.save(self.state_dict(), partial)
-        partial.replace(target)
+        with replacing(Path(path)) as partial:
+            torch.save(self.state_dict(), partial)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

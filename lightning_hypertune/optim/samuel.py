@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import SetupError
-from .base import Closure, evaluate, number_problems
+from .base import Closure, evaluate, number_problems, scaled_rates
 from .extra_passes import ExtraPasses
 from .wrapper import Wrapper
 
@@ -99,14 +99,8 @@ class SAMUEL(ExtraPasses, Wrapper):
         self.zero_grad()
         with nullcontext() if expert == self.leader else self._extra_pass():
             loss = evaluate(closure)
-        rates = [group["lr"] for group in self.param_groups]
-        try:
-            for group in self.param_groups:
-                group["lr"] = group["lr"] * self.factors[expert]
+        with scaled_rates(self, self.factors[expert]):
             self.base.step()
-        finally:
-            for group, rate in zip(self.param_groups, rates, strict=True):
-                group["lr"] = rate
         self._store(expert)
         return loss
 

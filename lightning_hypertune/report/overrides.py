@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from .names import DISPLACEMENT_SCALE, LR_MULTIPLIER
+
 # Hydra cannot quote a key, so what it or a shell would act on is percent-encoded. That includes the first
 # character of a name that Hydra would take for a keyword, a number or a directive such as `_target_`.
 _UNSAFE = re.compile(r"[^a-z0-9_./@-]|^[^a-z]|^(?=(null|true|false|inf|nan)$).", re.IGNORECASE | re.ASCII)
@@ -15,6 +17,7 @@ def to_overrides(values: Mapping[str, float]) -> list[str]:
     """One override for each knob, since a shell would split `{a,b}` at its comma."""
     return [
         "tuner=fixed",
+        *["lr_tuner=none"] * (LR_MULTIPLIER in values or DISPLACEMENT_SCALE in values),
         *(f"+tuner.values={{{_encode(name)}:{value!r}}}" for name, value in values.items()),
     ]
 

@@ -3,11 +3,11 @@
 import csv
 import io
 import math
-import os
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from ..atomic import replacing
 
 FORMAT_VERSION = 1
 STEP, VERSION = RESERVED = ("step", "format_version")
@@ -24,18 +24,10 @@ class _RowError(ValueError):
 
 
 def write_csv(path: Path, steps: Sequence[int], columns: Mapping[str, Sequence[float | None]]) -> None:
-    """Write the table beside `path` and rename it, so that a reader never sees half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Not tempfile, whose files only their owner can read.
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow([STEP, *columns, VERSION])
-            writer.writerows([*row, FORMAT_VERSION] for row in zip(steps, *columns.values(), strict=True))
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([STEP, *columns, VERSION])
+        writer.writerows([*row, FORMAT_VERSION] for row in zip(steps, *columns.values(), strict=True))
 
 
 def read_csv(path: Path, *, gaps: bool = False) -> list[tuple[int, dict[str, float]]]:

@@ -112,6 +112,13 @@ class Options:
             problems.append(f"prune={self.prune!r} must be true or false")
         if self.first_rung is not None and not self.prunes:
             problems.append(f"first_rung has no effect, as {self.method} does not prune; set prune to true")
+        if self.points != Options.points and self.method != "grid":
+            problems.append(f"points has no effect, as {self.method} is not a grid; remove it")
+        problems += [
+            f"{name} has no effect, as nothing is screened; set screen"
+            for name in ("screen_candidates", "screen_keep")
+            if getattr(self, name) != getattr(Options, name) and not self.screen
+        ]
         if not (isinstance(self.name, str) and self.name):
             problems.append(f"name={self.name!r} must be text")
         if not isinstance(self.storage, str | os.PathLike | None):

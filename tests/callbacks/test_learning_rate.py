@@ -310,3 +310,17 @@ def test_a_fault_in_a_step_leaves_the_rate_and_keeps_the_schedule():
 def test_refusals_name_the_cause(callbacks, optimizer, message):
     with pytest.raises((SetupError, RuntimeError), match=message):
         fit(*callbacks(), model=partial(Net, None, optimizer))
+
+
+def test_a_tuner_that_moves_nothing_leaves_the_rate_as_it_would_be_alone():
+    alone = fit(LearningRateCallback(), data=longer())
+    assert same_weights(fit(LearningRateCallback(), STNCallback(lr=0.0), data=longer()), alone)
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_the_rate_is_bold_only_in_a_run_that_reaches_its_decay(stops, tmp_path):
+    saver, rate = ModelCheckpoint(tmp_path), LearningRateCallback()
+    stoppers = [EarlyStopping("val_loss")] * stops
+    fit(rate, STNCallback(), saver, *stoppers, max_epochs=2, enable_checkpointing=True)
+    state = torch.load(saver.best_model_path)["callbacks"][rate.state_key]
+    assert state["tuner"]["descent"]["bold"] is not stops

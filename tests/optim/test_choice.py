@@ -91,6 +91,26 @@ def test_each_choice_trains_an_unedited_model_and_resumes(choice, tmp_path):
     assert small.same_weights(resumed, unbroken) or choice == "convex_gpc"
 
 
+def test_a_warm_up_that_is_stepped_by_hand_peaks_at_the_chosen_rate():
+    class Manual(Authored):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            return [optimizer], [lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10)]
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            self.lr_schedulers().step()
+
+    def model():
+        choose_optimizer(made := Manual(None), options_of("dog"))
+        made.automatic_optimization = False
+        return made
+
+    assert rates(small.fit(model=model, max_epochs=3)).max() == pytest.approx(1)
+
+
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_groups_and_the_schedule_carry_over(scheduler):
     own = rates(fit({"_target_": None}, scheduler))
