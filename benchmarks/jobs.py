@@ -38,6 +38,8 @@ _MOVES_KNOBS = (
     "knobs/priors.py",
     "knobs/decay.py",
     "knobs/knob.py",
+    "knobs/dropout.py",
+    "knobs/penalties.py",
     "knobs/memorising.py",
     "knobs/likelihood.py",
     "implicit/estimator.py",

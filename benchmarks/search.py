@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,12 @@ SEED = 100
 def knobs_of(
     options: argparse.Namespace, task: str, **model: Any
 ) -> tuple[dict[str, Scale], dict[str, float]]:
-    """The ranges and first values that the tuner has on a task."""
+    """The tuner's ranges on a task, without its bends, and the values that the untuned model has."""
     (tuner,) = Job(task, SEED, tuner={}).callbacks()
     train(task, options.data, options.accelerator, SEED, [tuner, StopAtOnce()], **model)
-    return {
-        name: Scale(*fields) for name, fields in tuner.state_dict()["loop"]["scales"].items()
-    }, tuner.values
+    scales = tuner.state_dict()["loop"]["scales"]
+    added = dict.fromkeys(scales.keys() & TASKS[task].options.get("add", ()), 0.0)
+    return {name: replace(Scale(*fields), bend=1.0) for name, fields in scales.items()}, tuner.values | added
 
 
 class _Pruning(KeepBest):

@@ -122,7 +122,8 @@ class TuningLoop:
             return False
         if step < self._next_round:
             return True
-        ranges = self._sources.passes.harness.decay.scales(self._pacing.horizon(0), factor)
+        decay = self._sources.passes.harness.decay
+        ranges = decay.scales(panel.knobs.values(), self._pacing.horizon(0), factor)
         for index, group in enumerate(panel.groups):
             if all(k.name in ranges and not self._options.selection.is_bounded(k.name) for k in group):
                 for knob in group:

@@ -1,7 +1,7 @@
 """Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -74,21 +74,20 @@ class _Group:
 
     def __init__(self, optimizer: Optimizer, index: int) -> None:
         self._optimizer = optimizer
-        self._index = index
+        self.index = index
 
     @property
     def weight_decay(self) -> float:
-        return self._optimizer.param_groups[self._index]["weight_decay"]
+        return self._optimizer.param_groups[self.index]["weight_decay"]
 
     @weight_decay.setter
     def weight_decay(self, value: float) -> None:
-        self._optimizer.param_groups[self._index]["weight_decay"] = value
+        self._optimizer.param_groups[self.index]["weight_decay"] = value
 
 
 class WeightDecay:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._tuned: dict[str, int] = {}
         self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
         self.style = decay_style(optimizer) if self._has_option else None
 
@@ -108,11 +107,12 @@ class WeightDecay:
             or list(training)
         )
         tuned = [index for index in tuned if index not in barred]
-        self._tuned = {"weight_decay" + f"/{index}" * (len(tuned) > 1): index for index in tuned}
         knobs = []
-        for name, scale in self.scales(steps).items():
-            target = _Group(self.optimizer, self._tuned[name])
-            knobs.append(Knob(target, "weight_decay", name=name, range=(0.0, scale.high)))
+        for index in tuned:
+            name, scale = "weight_decay" + f"/{index}" * (len(tuned) > 1), self._scale(index, steps)
+            knobs.append(
+                Knob(_Group(self.optimizer, index), "weight_decay", name=name, range=(0.0, scale.high))
+            )
             knobs[-1].scale = scale
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
@@ -122,14 +122,15 @@ class WeightDecay:
         reason = "torch's optimizers cannot decay weights with sparse gradients"
         return knobs, skipped | {f"weight_decay/{index}": reason for index in barred}
 
-    def scales(self, steps: int, multiplier: float = 1.0) -> dict[str, Scale]:
-        """The ranges of the knobs found, under a `multiplier` on the optimizer's `lr`."""
-        scales = {}
-        for name, index in self._tuned.items():
-            group = self.optimizer.param_groups[index]
-            high, decades = self._span(group, steps, multiplier)
-            scales[name] = Scale(0.0, max(high, 4 * float(group["weight_decay"])), log=True, decades=decades)
-        return scales
+    def scales(self, knobs: Iterable[Knob], steps: int, multiplier: float) -> dict[str, Scale]:
+        """The ranges of those `knobs` that `find` gave, under a `multiplier` on the optimizer's `lr`."""
+        own = (knob for knob in knobs if isinstance(knob.target, _Group))
+        return {knob.name: self._scale(knob.target.index, steps, multiplier) for knob in own}
+
+    def _scale(self, index: int, steps: int, multiplier: float = 1.0) -> Scale:
+        group = self.optimizer.param_groups[index]
+        high, decades = self._span(group, steps, multiplier)
+        return Scale(0.0, max(high, 4 * float(group["weight_decay"])), log=True, decades=decades)
 
     def _span(self, group: Mapping[str, float], steps: int, multiplier: float) -> tuple[float, int]:
         """The highest decay, and how many decades below it still have an effect."""

@@ -1,6 +1,7 @@
 """Dropout rates that layers hold as attributes."""
 
 import re
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,6 +19,23 @@ _WINDOWS = 2**15
 _SHARED_DIMENSIONS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
 DROPOUT_LAYERS = (*_SHARED_DIMENSIONS, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _RATE_NAME = re.compile(r"dropout|pdrop|p_drop|drop_?(prob|rate|path|p$)|_drop$", re.IGNORECASE)
+_ON_ATTENTION = re.compile(r"(attn|attention)_?(probs_)?p?drop", re.IGNORECASE)
+_UNQUALIFIED = re.compile(r"drop(out)?(_p|_prob|_rate)?")
+# An attention weight is one of many that are averaged, so dropping it costs little. See docs/method.md.
+_ATTENTION_BEND = 3.0
+
+
+def for_attention(knob: Knob) -> Knob:
+    """Make a rate that drops attention weights move further than the model's other rates."""
+    knob.scale = replace(knob.scale, bend=_ATTENTION_BEND)
+    return knob
+
+
+def _drops_attention(model: nn.Module, path: str) -> bool:
+    """Judged by the name of the layer or attribute at `path`, and by the class that holds it."""
+    owner, _, name = path.rpartition(".")
+    in_attention = type(model.get_submodule(owner)).__name__.endswith(("Attention", "Attn"))
+    return bool(_ON_ATTENTION.search(name) or (in_attention and _UNQUALIFIED.fullmatch(name)))
 
 
 def find_dropout(model: nn.Module) -> list[Knob]:
@@ -40,7 +58,8 @@ def find_dropout(model: nn.Module) -> list[Knob]:
             high = max(HIGHEST_RATE, getattr(layer, attribute))
             knob = Knob(layer, attribute, name=f"dropout/{name}", range=(0.0, high))
             knob.layer = layer
-            knobs.append(knob)
+            on_attention = isinstance(layer, nn.MultiheadAttention) or _drops_attention(model, name)
+            knobs.append(for_attention(knob) if on_attention else knob)
     return knobs
 
 

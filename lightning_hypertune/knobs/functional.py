@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .dropout import HIGHEST_RATE
+from .dropout import HIGHEST_RATE, for_attention
 from .knob import Knob, Setting
 from .likelihood import read_logits
 
@@ -60,6 +60,11 @@ class _Site:
     rate: Setting
     layer: nn.Module | None
     compiled: bool
+    on_attention: bool
+
+    def knob(self) -> Knob:
+        knob = self.rate.knob(self.name, HIGHEST_RATE, layer=self.layer)
+        return for_attention(knob) if self.on_attention else knob
 
 
 class _Smoothing:
@@ -137,11 +142,16 @@ class FunctionalCalls:
             self._sums = None
 
     def knobs(self) -> list[Knob]:
-        knobs = [s.rate.knob(s.name, HIGHEST_RATE, layer=s.layer) for s in self._sites.values()]
+        knobs = [site.knob() for site in self._sites.values()]
         if self._smoothing is not None and "label_smoothing" not in self.skipped:
             high = max(HIGHEST_SMOOTHING, min(2 * self._smoothing.authored, 0.9), self._smoothing.authored)
             knobs.append(Knob(self._smoothing, "value", name="label_smoothing", range=(0.0, high)))
         return knobs
+
+    @property
+    def has_cross_entropy(self) -> bool:
+        """Whether the recorded step called it. Ask before `keep`."""
+        return self._smoothing is not None
 
     @property
     def compiled(self) -> set[str]:
@@ -179,12 +189,12 @@ class FunctionalCalls:
         ) -> Tensor:
             # A rate of 0 may well mean eval mode, and lets torch use faster kernels.
             if dropout_p and not torch.compiler.is_compiling():
-                dropout_p = self._rate(sys._getframe(1), dropout_p)
+                dropout_p = self._rate(sys._getframe(1), dropout_p, on_attention=True)
             return _ATTENTION(query, key, value, attn_mask, dropout_p, *args, **kwargs)
 
         return attention
 
-    def _rate(self, caller: FrameType, rate: float) -> float:
+    def _rate(self, caller: FrameType, rate: float, *, on_attention: bool = False) -> float:
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
             return rate
         layer = caller.f_locals.get("self")
@@ -196,7 +206,9 @@ class FunctionalCalls:
             prefix = f"dropout/{self._paths.get(id(layer)) or caller.f_code.co_name}:"
             number = sum(site.name.startswith(prefix) for site in self._sites.values())
             name = f"{prefix}{number}"
-            self._sites[key] = _Site(name, rate, Setting(float(rate)), layer, in_compiled_code())
+            self._sites[key] = _Site(
+                name, rate, Setting(float(rate)), layer, in_compiled_code(), on_attention
+            )
         site = self._sites.get(key)
         # A caller that passes another rate than it did at first follows a schedule of its own.
         return site.rate.value if site is not None and rate == site.authored else rate

@@ -113,6 +113,8 @@ class Harness:
             else:
                 self._penalties.append(_PENALTIES[name](self._model, self._cleanup))
                 knobs = self._penalties[-1].knobs
+                for knob in knobs if self.calls.has_cross_entropy else ():
+                    knob.start = self._penalties[-1].published
             if not knobs:
                 self.problems.append(f"add={name!r}: the model has no layer that it applies to; remove it")
             elif not (knobs := self._settable(knobs)):

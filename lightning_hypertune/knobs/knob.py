@@ -69,8 +69,12 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        # The tuner's priors go by this, whatever bounds the user gives later.
-        self.usual_high = range[1]
+        self._usual_high = range[1] if range[1] > 0 else 1.0
+
+    @property
+    def usual(self) -> Scale:
+        """The tuner's priors go by this, whatever bounds the user gives later."""
+        return Scale(0.0, self._usual_high, bend=self.scale.bend)
 
     @property
     def kind(self) -> str:

@@ -15,6 +15,9 @@ from .knob import Knob, Setting
 class Penalty(Setting):
     """A loss term with a tunable strength. Hooks leave in `seen` what it needs of the forward pass."""
 
+    # The strength to start from beside a cross-entropy. Beside another loss no scale is known.
+    published: float | None = None
+
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[Any] = []
@@ -43,7 +46,7 @@ class L1Penalty(Penalty):
 class ActivationPenalty(Penalty):
     """mean(h^2) of the last recurrent layer's output, after variational dropout (Merity et al., 2018)."""
 
-    name = "activation_penalty"
+    name, published = "activation_penalty", 2.0
     before_dropout = False
 
     def __init__(self, model: nn.Module, hooks: ExitStack) -> None:
@@ -66,7 +69,7 @@ class ActivationPenalty(Penalty):
 class TemporalPenalty(ActivationPenalty):
     """mean((h[t] - h[t-1])^2) of the last recurrent layer's output, before variational dropout."""
 
-    name = "temporal_penalty"
+    name, published = "temporal_penalty", 1.0
     before_dropout = True
 
     def _penalised(self, rnn: nn.RNNBase, states: Any) -> Tensor:

@@ -58,12 +58,13 @@ class Priors:
         stalling = PULL_BACK * self._above(here, _MODERATE) + _EXTREME_PULL * self._above(here, _EXTREME)
         pull = (self._dropout | self._augment) * (1 - unstalled) * stalling
 
-        pull -= self._augment * self._lift(_LIFT * signs.memorising, _LIFTED_AUGMENTATION)
+        shares = np.array([knob.usual.position(knob.get()) for knob in self._knobs])
+        pull -= self._augment * _lift(shares, _LIFT * signs.memorising, _LIFTED_AUGMENTATION)
         if signs.slack is None:
-            pull -= self._dropout * self._lift(_LIFT * signs.memorising, _LIFTED_DROPOUT)
+            pull -= self._dropout * _lift(shares, _LIFT * signs.memorising, _LIFTED_DROPOUT)
         elif signs.slack > 0:
             end = _MODERATE + (_SPENT - _MODERATE) * learning
-            pull -= (self._dropout + self._augment / 2) * self._lift(_SPEND * signs.slack, end)
+            pull -= (self._dropout + self._augment / 2) * _lift(shares, _SPEND * signs.slack, end)
         else:
             noise = here * (self._dropout | self._augment)
             pull -= _BRAKE * signs.slack * noise / max(noise.max(), 1e-9)
@@ -73,10 +74,8 @@ class Priors:
         return pull - self._smoothing * np.clip(_CALIBRATION * signs.overconfidence, -1, 1)
 
     def _above(self, here: Vector, share: float) -> Vector:
-        return np.maximum(here - [knob.scale.position(share * knob.usual_high) for knob in self._knobs], 0)
+        return np.maximum(here - [knob.scale.position(knob.usual.value(share)) for knob in self._knobs], 0)
 
-    def _lift(self, strength: float, end: float) -> Vector:
-        shares = np.array(
-            [knob.get() / knob.usual_high if knob.usual_high > 0 else 1 for knob in self._knobs]
-        )
-        return np.minimum(strength * np.maximum(1 - shares / end, 0), _HIGHEST_LIFT)
+
+def _lift(shares: Vector, strength: float, end: float) -> Vector:
+    return np.minimum(strength * np.maximum(1 - shares / end, 0), _HIGHEST_LIFT)

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from numbers import Real
 
 
+def _bent(share: float, bend: float) -> float:
+    return share if bend == 1 else 1 - (1 - share) ** bend
+
+
 @dataclass(frozen=True)
 class Scale:
     low: float
@@ -13,6 +17,8 @@ class Scale:
     integer: bool = False
     # A log scale that starts at 0 spans this many decades below its top, and is linear beneath them.
     decades: int = 3
+    # A linear scale with a bend rises so many times as fast at first, and flattens towards its top.
+    bend: float = 1.0
 
     def problems(self) -> list[str]:
         ends = (self.low, self.high)
@@ -31,7 +37,7 @@ class Scale:
             start = self.low + self.offset
             value = start * ((self._top + self.offset) / start) ** position - self.offset
         else:
-            value = self.low + position * (self._top - self.low)
+            value = self.low + _bent(position, self.bend) * (self._top - self.low)
         value = self.clip(value)
         return math.floor(value) if self.integer else float(value)
 
@@ -40,7 +46,7 @@ class Scale:
         if self.log:
             start = self.low + self.offset
             return math.log((value + self.offset) / start) / math.log((self._top + self.offset) / start)
-        return (value - self.low) / (self._top - self.low)
+        return _bent((value - self.low) / (self._top - self.low), 1 / self.bend)
 
     def clip(self, value: float) -> float:
         return min(max(value, self.low), self.high)

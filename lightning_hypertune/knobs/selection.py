@@ -100,8 +100,10 @@ class Selection:
             if matches(knob.name, self.freeze):
                 frozen.append(knob)
             else:
-                tied = (index for index, patterns in enumerate(self.tie) if matches(knob.name, patterns))
-                group = groups.setdefault(next(tied, knob.name), [])
+                tied = [index for index, patterns in enumerate(self.tie) if matches(knob.name, patterns)]
+                group = groups.setdefault(tied[0] if tied else knob.name, [])
+                if tied:  # Tied rates are equal, also where one is on attention weights.
+                    knob.scale = replace(knob.scale, bend=1.0)
                 if group:
                     lead = group[0]
                     same = lead.scale == knob.scale
