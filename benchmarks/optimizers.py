@@ -39,6 +39,7 @@ CHOICES = [
     "schedule_free",
     "adagrad",
     "gpc",
+    "convex_gpc",
 ]
 Step = Callable[[], object]
 

@@ -105,7 +105,8 @@ class Harness:
         self.skipped |= skipped | self.calls.skipped
         self.found = self._settable([*rates.knobs.values(), *self.calls.knobs(), *decays, *placed])
 
-    def add_regularisers(self, names: Collection[str]) -> None:
+    def add_regularisers(self, names: Collection[str], *, as_published: bool = False) -> None:
+        """They start at 0 unless `as_published`, which holds only beside a cross-entropy."""
         # In this order, so that the activation penalty sees the output of variational dropout.
         for name in (name for name in REGULARISERS if name in names):
             if name in _DROPOUTS:
@@ -113,7 +114,7 @@ class Harness:
             else:
                 self._penalties.append(_PENALTIES[name](self._model, self._cleanup))
                 knobs = self._penalties[-1].knobs
-                for knob in knobs if self.calls.has_cross_entropy else ():
+                for knob in knobs if as_published and self.calls.has_cross_entropy else ():
                     knob.start = self._penalties[-1].published
             if not knobs:
                 self.problems.append(f"add={name!r}: the model has no layer that it applies to; remove it")

@@ -86,6 +86,7 @@ class Regressing(small.Net):
     [
         (small.Net, {}, [2, 1]),
         (Regressing, {}, [0, 0]),
+        (small.Net, {"lr": 0.0}, [0, 0]),
         (small.Net, {"start": {"*_penalty": 0.0}}, [0, 0]),
         (small.Net, {"bounds": {"*_penalty": (0, 1.5)}}, [1.5, 1]),
     ],
