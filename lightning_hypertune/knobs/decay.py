@@ -114,6 +114,8 @@ class WeightDecay:
                 Knob(_Group(self.optimizer, index), "weight_decay", name=name, range=(0.0, scale.high))
             )
             knobs[-1].scale = scale
+            # A long run under AdamW may well want its author's decay, however strong.
+            knobs[-1].harmless = {"coupled": 0.0, "decoupled": knobs[-1].get()}.get(self.style)
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups

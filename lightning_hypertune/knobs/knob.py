@@ -69,12 +69,19 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        self._usual_high = range[1] if range[1] > 0 else 1.0
+        # Set for a weight decay that can stall a model: the value up to which it is taken not to.
+        self.harmless: float | None = None
+        self._unbounded: Scale | None = None
+
+    def bound(self, scale: Scale) -> None:
+        """Take the user's range."""
+        self._unbounded, self.scale = self._unbounded or self.scale, scale
 
     @property
     def usual(self) -> Scale:
-        """The tuner's priors go by this, whatever bounds the user gives later."""
-        return Scale(0.0, self._usual_high, bend=self.scale.bend)
+        """The tuner's priors go by this, whatever bounds the user gives."""
+        scale = self._unbounded or self.scale
+        return scale if scale.log else Scale(0.0, scale.high if scale.high > 0 else 1.0, bend=self.scale.bend)
 
     @property
     def kind(self) -> str:

@@ -14,7 +14,7 @@ from .knob import Knob
 Vector = NDArray[np.float64]
 
 PULL_BACK = 2.0
-# Noise can stall a model above the first share of its usual range, and is likely to above the second.
+# A regulariser can stall a model above the first share of its usual range, and is likely to above the second.
 _MODERATE, _EXTREME = 0.3, 0.55
 _EXTREME_PULL = 12.0
 _MODERATE_SMOOTHING = 0.1
@@ -38,6 +38,16 @@ class Signs:
     overconfidence: float | None = None
     gap: float = 0.0
 
+    @property
+    def learning(self) -> float:
+        """From 0 to 1: how far the gap rules out a stalled model."""
+        return min(max(self.gap / _LEARNING_GAP, 0.0), 1.0)
+
+    @property
+    def far_apart(self) -> float:
+        """The same of the level of memorising."""
+        return min(1.0, self.memorising / _FAR_APART)
+
 
 class Priors:
     """`knobs` has one knob for each position."""
@@ -47,23 +57,29 @@ class Priors:
         families = np.array([knob.family for knob in knobs], dtype=str)
         self._dropout, self._augment = families == "dropout", families == "augment"
         self._smoothing = families == "label_smoothing"
+        self._decay = np.array([knob.harmless is not None for knob in knobs], dtype=bool)
 
     def calibrated(self, signs: Signs) -> NDArray[np.bool_]:
         """The knobs that follow overconfidence, and not their hypergradient."""
         return self._smoothing & (signs.overconfidence is not None)
 
+    def on_decay(self, here: Vector, signs: Signs) -> Vector:
+        """The part of `pull` that does not wait for a hypergradient, since decay wipes out weights."""
+        # The level of memorising is mere noise in a stalled model, which a gap in nats is not.
+        unstalled = signs.far_apart if signs.slack is None else min(signs.far_apart, signs.learning)
+        return self._decay * (1 - unstalled) * self._stalling(here)
+
     def pull(self, here: Vector, signs: Signs) -> Vector:
-        learning = min(max(signs.gap / _LEARNING_GAP, 0.0), 1.0)
-        unstalled = self._dropout * learning / 2 + self._augment * min(1.0, signs.memorising / _FAR_APART)
-        stalling = PULL_BACK * self._above(here, _MODERATE) + _EXTREME_PULL * self._above(here, _EXTREME)
-        pull = (self._dropout | self._augment) * (1 - unstalled) * stalling
+        unstalled = self._dropout * signs.learning / 2 + self._augment * signs.far_apart
+        pull = (self._dropout | self._augment) * (1 - unstalled) * self._stalling(here)
+        pull += self.on_decay(here, signs)
 
         shares = np.array([knob.usual.position(knob.get()) for knob in self._knobs])
         pull -= self._augment * _lift(shares, _LIFT * signs.memorising, _LIFTED_AUGMENTATION)
         if signs.slack is None:
             pull -= self._dropout * _lift(shares, _LIFT * signs.memorising, _LIFTED_DROPOUT)
         elif signs.slack > 0:
-            end = _MODERATE + (_SPENT - _MODERATE) * learning
+            end = _MODERATE + (_SPENT - _MODERATE) * signs.learning
             pull -= (self._dropout + self._augment / 2) * _lift(shares, _SPEND * signs.slack, end)
         else:
             noise = here * (self._dropout | self._augment)
@@ -73,8 +89,12 @@ class Priors:
             return pull + self._smoothing * PULL_BACK * self._above(here, _MODERATE_SMOOTHING)
         return pull - self._smoothing * np.clip(_CALIBRATION * signs.overconfidence, -1, 1)
 
+    def _stalling(self, here: Vector) -> Vector:
+        return PULL_BACK * self._above(here, _MODERATE) + _EXTREME_PULL * self._above(here, _EXTREME)
+
     def _above(self, here: Vector, share: float) -> Vector:
-        return np.maximum(here - [knob.scale.position(knob.usual.value(share)) for knob in self._knobs], 0)
+        limits = [k.scale.position(max(k.usual.value(share), k.harmless or 0.0)) for k in self._knobs]
+        return np.maximum(here - limits, 0)
 
 
 def _lift(shares: Vector, strength: float, end: float) -> Vector:

@@ -74,7 +74,7 @@ class Selection:
                 faults = [*scale.problems(), *filter(None, map(knob.impossible, (low, high)))]
                 problems += [f"bounds for {knob.name}: {fault}" for fault in faults]
                 if not faults:
-                    knob.scale = scale
+                    knob.bound(scale)
             for pattern, value in self.start.items():
                 if not matches(knob.name, [pattern]):
                     continue

@@ -39,7 +39,7 @@ class Stepper:
     ) -> list[float]:
         here, slope = np.array(positions), self._mixing @ np.array(hypergradient)
         if not slope.any():
-            return list(positions)
+            return np.clip(here - lr * self._steadied * self._priors.on_decay(here, signs), 0, 1).tolist()
         calibrated = self._priors.calibrated(signs) & self._steadied
         slope[calibrated] = 0
         self._count += 1

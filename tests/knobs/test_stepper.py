@@ -177,3 +177,40 @@ def test_a_real_fit_measures_memorising(examples, epochs, memorises):
     measured = Memorising(**tuner.state_dict()["loop"]["memorising"])
     assert measured.count == tuner.rounds
     assert (measured.level > 0.25) == memorises
+
+
+def decay_after_the_first_round(optimizer, authored, **options):
+    tuner = STNCallback("weight_decay", **options)
+    small.fit(tuner, model=lambda: small.Net(optimizer=optimizer, weight_decay=authored))
+    return tuner.schedule.at(tuner.schedule.steps[1])["weight_decay"]
+
+
+def test_a_crushing_decay_is_cut_before_there_is_a_hypergradient():
+    assert decay_after_the_first_round(torch.optim.Adam, 0.25) < 0.01
+    assert decay_after_the_first_round(torch.optim.AdamW, 0.01, start={"weight_decay": 0.9}) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "authored", "options"),
+    [
+        (torch.optim.Adam, 1e-3, {}),
+        (torch.optim.Adam, 1e-3, {"bounds": {"weight_decay": (1e-6, 1e-3)}}),
+        (torch.optim.Adam, 0.25, {"lr": 0.0}),
+        (torch.optim.AdamW, 0.9, {}),
+        (torch.optim.SGD, 0.9, {}),
+    ],
+)
+def test_other_decay_waits_for_its_hypergradient(optimizer, authored, options):
+    assert decay_after_the_first_round(optimizer, authored, **options) == authored
+
+
+def test_noise_in_a_stalled_models_losses_does_not_free_its_decay():
+    knob = Knob({"weight_decay": 0.25}, "weight_decay", range=(0, 1), scale="log")
+    knob.harmless = 0.0
+    panel = Panel([[knob]])
+
+    def moved(signs):
+        return Stepper(panel, steadied=True).step(panel.positions, [0.0], 0.1, signs)[0] - panel.positions[0]
+
+    assert moved(Signs(memorising=1.0, slack=1.0, gap=0.0)) < -0.3
+    assert moved(Signs(memorising=1.0, slack=1.0, gap=0.5)) == moved(Signs(memorising=1.0)) == 0
