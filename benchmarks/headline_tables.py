@@ -83,11 +83,14 @@ def print_verdicts(runs: Runs, costs: Costs) -> None:
 
     shares = {f"Share of the gain: {n}": ("{:.0%}", [_share(runs[t], n) for t in tasks]) for n in STARTS}
     spent = [curve(trials)[-1][0] if (trials := stored(task, "tpe")) else None for task in tasks]
+    matched = [_compute_to_match(task, runs[task], costs) for task in tasks]
+    many = [bool((trials := stored(task, "tpe")) and len(trials[0]["values"]) >= 6) for task in tasks]
     compute = {
         "Its cost, in plain runs": ("{:.0f}", spent),
-        "Its cost until it matches, in tuned runs": (
+        "Its cost until it matches, in tuned runs": ("{:.1f}", matched),
+        "The same, with 6 or more knobs": (
             "{:.1f}",
-            [_compute_to_match(t, runs[t], costs) for t in tasks],
+            [cost if counts else None for cost, counts in zip(matched, many, strict=True)],
         ),
     }
     _print_rows("Against TPE", tasks, shares | compute)
