@@ -15,6 +15,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 SECTIONS = ("model", "data", "tuner", "lr_tuner", "optimizer", "logger", "trainer", "pretraining", "search")
+RATES = ("lr", "learning_rate")
 KEYS = (*SECTIONS, "from_data", "seed", "monitor", "direction", "resume")
 # The Trainer accepts any type for these, and fails later without naming them.
 TRAINER_COUNTS = (

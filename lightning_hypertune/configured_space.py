@@ -6,13 +6,12 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from .configuration import ConfigError, flattened
+from .configuration import RATES, ConfigError, flattened
 from .errors import SetupError
 from .search import Choice, Float, Int
 from .search.space import Parameter
 
 FIELDS = ("low", "high", "log", "step", "type", "choices", "when")
-RATES = ("lr", "learning_rate")
 WIDTHS = ("width", "hidden", "hidden_size", "hidden_dim", "hidden_units")
 DEPTHS = ("depth", "num_layers", "n_layers")
 _EXAMPLE = "'+search.space.model.lr={low:1e-4,high:1e-2,log:true}' or '+search.space.model.width=[64,128]'"

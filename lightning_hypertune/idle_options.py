@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .configuration import KEYS, ConfigError, flattened, guess, key_of
-from .configured_space import RATES
+from .configuration import KEYS, RATES, ConfigError, flattened, guess, key_of
 
 # For each section: the key that turns it on, and a value that does.
 _SWITCHES = {

@@ -155,7 +155,7 @@ def test_a_storage_password_is_neither_saved_nor_printed(hypertune, offline, tmp
     url = os.environ.get("HYPERTUNE_TEST_POSTGRES", f"postgresql://me:hunter2@/db?host={tmp_path}")
     secret, given = re.search(":([^:]*)@", url)[1], [f"search.storage={url}"]
     if source == "dict":
-        given = [f"search={{storage:'{url}',points:2}}"]
+        given = [f"search={{storage:'{url}',max_failures:2}}"]
     if source == "file":
         (tmp_path / "mine/search").mkdir(parents=True)
         (tmp_path / "mine/search/shared.yaml").write_text(f"method: random\nstorage: {url}\n")

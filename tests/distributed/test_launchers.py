@@ -168,7 +168,7 @@ def test_the_language_model_recipe_runs_sharded_and_resumes(tmp_path):
 
 def without_a_shared_folder(folder):
     if torch.distributed.get_rank():
-        experiment._is_checkpoint = lambda path: False
+        experiment.is_checkpoint = lambda path: False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         hypertune(folder, "strategy=ddp", "tuner=none", "hydra.run.dir=run", *SHORT)
