@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
-from torch import Tensor, nn
 
 from lightning_hypertune.recipes.cifar10 import CIFAR10Data
 from lightning_hypertune.recipes.corrupted import CorruptedData
 from lightning_hypertune.recipes.fashion_mnist import FashionMNISTData
 from lightning_hypertune.recipes.ptb import LanguageModel, PTBData
 from lightning_hypertune.recipes.sst2 import SST2Data, TextClassifier
-from lightning_hypertune.recipes.supervised import Classifier
 from lightning_hypertune.recipes.tabular import Regressor, TabularData
 from lightning_hypertune.recipes.vision import CNN, MLP, AlexNet
+
+from .models import PatchTransformer, ResNet, TextCNN
 
 
 @dataclass(frozen=True)
@@ -27,22 +26,6 @@ class Task:
     epochs: int
     options: dict[str, Any] = field(default_factory=dict)
     trials: int = 50
-
-
-class PatchTransformer(Classifier):
-    """Reads a 28 x 28 image as four patches, with torch's default dropout and AdamW's default decay."""
-
-    def __init__(self, optimizer: str = "adamw", lr: float = 2e-3, weight_decay: float = 0.01) -> None:
-        super().__init__(10, optimizer, lr, weight_decay, "cosine")
-        self.embed = nn.Conv2d(1, 64, 14, 14)
-        self.places = nn.Parameter(0.02 * torch.randn(4, 64))
-        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(64), enable_nested_tensor=False)
-        self.head = nn.Linear(64, 10)
-
-    def forward(self, images: Tensor) -> Tensor:
-        patches = self.embed(2 * images - 1).flatten(2).transpose(1, 2)
-        return self.head(self.encoder(patches + self.places).mean(1))
 
 
 def fashion(root: Path, **sizes: Any) -> FashionMNISTData:
@@ -68,6 +51,10 @@ def treebank(root: Path, **sizes: Any) -> PTBData:
     return PTBData(root / "ptb", test_words=30_000, **sizes)
 
 
+def sentences(root: Path) -> SST2Data:
+    return SST2Data(root / "sst2", train_size=None, val_size=None, test_size=None, batch_size=50)
+
+
 IMAGE = {"augment": "image"}
 TASKS = {
     "mlp": Task(MLP, fashion, 60),
@@ -89,6 +76,8 @@ TASKS = {
     ),
     "transformer": Task(PatchTransformer, fashion, 50),
     "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2"), 3, trials=12),
+    "text": Task(TextCNN, sentences, 12, {"add": ["embedding_dropout"]}),
+    "resnet": Task(ResNet, lambda root: CIFAR10Data(root / "cifar10"), 25, IMAGE),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("rotation", "noise")},
 }
