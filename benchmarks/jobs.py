@@ -38,6 +38,7 @@ _MOVES_KNOBS = (
     "knobs/priors.py",
     "knobs/decay.py",
     "knobs/knob.py",
+    "knobs/scale.py",
     "knobs/dropout.py",
     "knobs/penalties.py",
     "knobs/memorising.py",

@@ -1,6 +1,7 @@
 """What tuning and replay share: finding a model's knobs on its first batch, and harnessing its steps."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -120,7 +121,8 @@ class HarnessedCallback(RecordingCallback):
         real_step, real_backward = trainer.strategy.training_step, trainer.strategy.backward
 
         def training_step(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            with harness.calls.reading(self._logit_sums()), harness.forward():
+            sums = self._logit_sums()
+            with nullcontext() if sums is None else harness.calls.reading(sums), harness.forward():
                 return real_step(harness.augmented(batch), *args, **kwargs)
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:

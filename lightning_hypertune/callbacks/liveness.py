@@ -65,8 +65,9 @@ def find_idle(
             weight.grad = None
         return torch.stack(parts)
 
-    # Weight decay was proved on a copy of the optimizer.
-    unproved = [knob for knob in knobs if knob.kind != "weight_decay"]
+    # Weight decay was proved on a copy of the optimizer, and most dropouts while the knobs were found.
+    proved = set().union(*ranks.gather({knob.name for knob in knobs if knob in passes.harness.proved}))
+    unproved = [knob for knob in knobs if knob.kind != "weight_decay" and knob.name not in proved]
     for number in range(_ATTEMPTS):
         low = {knob.name: knob.scale.value(0.25) for knob in knobs}
         base = gradient(number, low)

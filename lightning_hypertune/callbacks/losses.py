@@ -31,9 +31,12 @@ class _Mean:
 
     def add(self, outputs: Any, name: str, factor: int = 1) -> None:
         loss = (outputs if isinstance(outputs, Mapping) else {RETURNED: outputs}).get(name)
-        if _is_scalar(loss):
-            self.total = loss.detach().float().mul(factor).add_(self.total)
-            self.count += 1
+        if not _is_scalar(loss):
+            return
+        if not isinstance(self.total, Tensor):
+            self.total = loss.new_full((), self.total, dtype=torch.float32)
+        self.total.add_(loss.detach().view(()), alpha=factor)
+        self.count += 1
 
 
 class LossRecorder:

@@ -38,6 +38,10 @@ class Options:
     val_loader: Any
     monitor: str | None
 
+    @property
+    def moves_knobs(self) -> bool:
+        return self.lr != 0
+
     def problems(self, methods: Sequence[str]) -> list[str]:
         problems = self.selection.argument_problems()
         if not (self.selection.include or self.own_knobs or self.tensors or self.augment or self.add):

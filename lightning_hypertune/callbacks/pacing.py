@@ -14,6 +14,8 @@ _GAP_WEIGHT = 1.3
 _TRAVEL = 0.85
 _HIGHEST_LR = 0.15
 _THINNING = 3.0
+# Rounds this many steps apart cost about 1% of the time. Long runs give up rounds to get there.
+_NEARLY_FREE = 300
 
 
 def steps_per_epoch(trainer: Trainer) -> float:
@@ -65,7 +67,7 @@ class Pacing:
         return max(1, min(20, self.horizon(0) // 10))
 
     def every(self, step: int) -> int:
-        """25 steps, but fewer to fit 16 rounds into a short run, and more in one that has room for 60.
+        """25 steps, but fewer to fit 10 rounds into a short run, and more in one that has room for 60.
 
         There they also thin out with progress, since late rounds hardly move the knobs.
         """
@@ -73,6 +75,7 @@ class Pacing:
             return self.fixed_every
         steps = self.horizon(step)
         # A run of unknown length may be short too.
-        fitting = steps // 16 if self.planned is not None else step // 10
-        roomy = min(steps / 60, math.sqrt(steps) / 1.8) * (1 + _THINNING * self.progress(step) ** 2)
+        fitting = (step if self.planned is None else steps) // 10
+        sparse = max(math.sqrt(steps) / 1.8, min(steps / 180, _NEARLY_FREE))
+        roomy = min(steps / 60, sparse) * (1 + _THINNING * self.progress(step) ** 2)
         return max(1, min(fitting, max(25, round(roomy))))

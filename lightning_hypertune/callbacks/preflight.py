@@ -94,7 +94,7 @@ class Preflight:
         passes, options = self._sources.passes, self._options
         harness = passes.harness
         harness.find(lambda: passes.train(*self._batch, passes.copies(), 0), steps)
-        harness.add_regularisers(options.add, as_published=options.lr != 0)
+        harness.add_regularisers(options.add, as_published=options.moves_knobs)
         harness.add_augmentations(options.augment, self._batch[0])
         self._problems += harness.problems
         self._findings.skipped |= harness.skipped

@@ -32,7 +32,7 @@ class TuningCallback(HarnessedCallback):
     def __init__(self, options: Options) -> None:
         super().__init__(options.own_knobs)
         self._options = options
-        self._regularises = options.lr != 0 and not options.tensors
+        self._regularises = options.moves_knobs and not options.tensors
         self.skipped: dict[str, str] = {}
         self.adapted: list[str] = []
         self.rounds = 0
@@ -136,8 +136,7 @@ class TuningCallback(HarnessedCallback):
             warn(trainer, "The fit ended before any knob could move. Train longer, or lower every=.")
 
     def _advice(self, panel: Panel) -> list[str]:
-        # Then no knob has moved.
-        if self._options.lr == 0 or self.rounds < 2:
+        if not self._options.moves_knobs or self.rounds < 2:
             return []
         name, (examples, per_pass) = type(self).__name__, self._validation_size
         tuned = len(panel.groups) + sum(knob.tensor.numel() for knob in self._options.tensors)

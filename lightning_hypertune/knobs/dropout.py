@@ -14,6 +14,7 @@ from .knob import Knob
 HIGHEST_RATE = 0.9
 _LARGEST_LOOKED_UP = 2**18
 _WINDOWS = 2**15
+_CPU = torch.device("cpu")
 
 # For each plain dropout layer, how many trailing dimensions share one draw.
 _SHARED_DIMENSIONS = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
@@ -66,14 +67,16 @@ def find_dropout(model: nn.Module) -> list[Knob]:
 @cache
 def _noise() -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.rand(_LARGEST_LOOKED_UP + _WINDOWS, generator=generator, dtype=torch.float32, device="cpu")
+    return torch.rand(_LARGEST_LOOKED_UP + _WINDOWS, generator=generator, dtype=torch.float32, device=_CPU)
 
 
 @lru_cache(maxsize=16)
-def _factors(rate: float, count: int, dtype: torch.dtype) -> Tensor:
-    """Rates change only once a round, so most steps find their table made."""
+def _masks(rate: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """(_WINDOWS, *shape), as views of one table. Rates change once a round, so most steps find it made."""
+    strides = [shape[axis + 1 :].numel() for axis in range(len(shape))]
     with torch.inference_mode(False):
-        return _noise()[: count + _WINDOWS].ge(rate).to(dtype).mul_(1 / (1 - rate))
+        table = _noise()[: shape.numel() + _WINDOWS].ge(rate).to(dtype).mul_(1 / (1 - rate))
+        return table.as_strided((_WINDOWS, *shape), (1, *strides))
 
 
 def drop(input: Tensor, rate: float) -> Tensor:
@@ -84,14 +87,11 @@ def drop(input: Tensor, rate: float) -> Tensor:
     """
     if not input.is_cpu or input.is_nested:
         return functional.dropout(input, rate)
-    count = input.numel()
-    if count > _LARGEST_LOOKED_UP:
-        kept = torch.rand(count, dtype=torch.float32, device="cpu").ge_(rate)
-        factors = kept.to(input.dtype).mul_(1 / (1 - rate))
-    else:
-        start = int(torch.randint(_WINDOWS, (), device="cpu"))
-        factors = _factors(rate, count, input.dtype)[start : start + count]
-    return input * factors.view(input.shape)
+    shape = input.shape
+    if shape.numel() > _LARGEST_LOOKED_UP:
+        kept = torch.rand(shape, dtype=torch.float32, device=_CPU).ge_(rate)
+        return input * kept.to(input.dtype).mul_(1 / (1 - rate))
+    return input * _masks(rate, shape, input.dtype)[int(torch.randint(_WINDOWS, (), device=_CPU))]
 
 
 class _Swapped(nn.Dropout):

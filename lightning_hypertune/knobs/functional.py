@@ -19,6 +19,7 @@ from torch.nn import functional
 from .dropout import HIGHEST_RATE, for_attention
 from .knob import Knob, Setting
 from .likelihood import read_logits
+from .smoothing import CROSS_ENTROPY, Smoothing
 
 HIGHEST_SMOOTHING = 0.1
 
@@ -27,8 +28,7 @@ _DROPOUTS = [
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 ]
 _ATTENTION = functional.scaled_dot_product_attention
-_CROSS_ENTROPY = functional.cross_entropy
-_CROSS_ENTROPY_ARGUMENTS = list(inspect.signature(_CROSS_ENTROPY).parameters)
+_CROSS_ENTROPY_ARGUMENTS = list(inspect.signature(CROSS_ENTROPY).parameters)
 
 
 def in_compiled_code() -> bool:
@@ -45,10 +45,16 @@ def _called_by_dispatch(caller: FrameType) -> bool:
     return caller.f_code.co_name == "__torch_function__"
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Not sharded, nested or under vmap, so that its numbers can be read."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return type(tensor) is Tensor and not tensor.is_nested and not wrapped(tensor)
+
+
 def _read(sums: Tensor, input: Tensor, target: Tensor, **options: Any) -> None:
-    # The caller of an unreduced loss may mask it. Under vmap, or when sharded, logits cannot be kept.
+    # The caller of an unreduced loss may mask it.
     reduced = options.get("reduction") != "none" and options.get("reduce") is not False
-    if reduced and type(input) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(input):
+    if reduced and _is_ordinary(input):
         read = read_logits(input.detach(), target, options.get("weight"), options.get("ignore_index", -100))
         sums += read.to(sums.device)
 
@@ -67,21 +73,20 @@ class _Site:
         return for_attention(knob) if self.on_attention else knob
 
 
-class _Smoothing:
-    def __init__(self, authored: float, device: torch.device) -> None:
-        self.authored = authored
-        self.tensor = torch.zeros((), device=device)
-        self.value = authored
+class _Patched:
+    """The context of every step and backward pass, so it is kept cheaper than a generator."""
 
-    @property
-    def value(self) -> float:
-        return self._value
+    def __init__(self, patches: list[Any]) -> None:
+        self._patches = patches
 
-    @value.setter
-    def value(self, value: float) -> None:
-        self._value = value
-        self.moved = value != self.authored
-        self.tensor.fill_(value)
+    def __enter__(self) -> None:
+        self._before = [(namespace, key, namespace[key]) for namespace, key, _, _ in self._patches]
+        for namespace, key, _, wrapper in self._patches:
+            namespace[key] = wrapper
+
+    def __exit__(self, *exception: object) -> None:
+        for namespace, key, function in self._before:
+            namespace[key] = function
 
 
 class FunctionalCalls:
@@ -91,15 +96,17 @@ class FunctionalCalls:
         self._paths = {id(layer): path for path, layer in model.named_modules()}
         self._device = device
         self._sites: dict[tuple[int, CodeType, int], _Site] = {}
-        self._smoothing: _Smoothing | None = None
+        self._smoothing: Smoothing | None = None
         self.skipped: dict[str, str] = {}
         self._recording = False
         self._sums: Tensor | None = None
         self._rates_of_attributes: Collection[float] = ()
+        # Those of them whose dropout passed a gradient on, in the recorded step.
+        self.felt_rates: set[float] = set()
 
         wrappers = {id(function): self._wrap_dropout(function) for function in _DROPOUTS}
         wrappers[id(_ATTENTION)] = self._wrap_attention()
-        wrappers[id(_CROSS_ENTROPY)] = self._wrap_cross_entropy()
+        wrappers[id(CROSS_ENTROPY)] = self._wrap_cross_entropy()
         # The files that define the layers may have imported the functions by name.
         files = {base.__module__ for layer in model.modules() for base in type(layer).__mro__}
         namespaces = [vars(functional), *(vars(sys.modules[file]) for file in files if file in sys.modules)]
@@ -111,17 +118,8 @@ class FunctionalCalls:
         ]
         self._for_reading: list[Any] = []
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        patches = self._patches if self._sums is None else self._patches + self._for_reading
-        before = [(namespace, key, namespace[key]) for namespace, key, _, _ in patches]
-        for namespace, key, _, wrapper in patches:
-            namespace[key] = wrapper
-        try:
-            yield
-        finally:
-            for namespace, key, function in before:
-                namespace[key] = function
+    def active(self) -> _Patched:
+        return _Patched(self._patches if self._sums is None else self._patches + self._for_reading)
 
     @contextmanager
     def recording(self, rates_of_attributes: Collection[float]) -> Iterator[None]:
@@ -133,7 +131,7 @@ class FunctionalCalls:
             self._recording = False
 
     @contextmanager
-    def reading(self, sums: Tensor | None) -> Iterator[None]:
+    def reading(self, sums: Tensor) -> Iterator[None]:
         """Add `read_logits` of each cross-entropy to `sums`. Compiled code is not read."""
         self._sums = sums
         try:
@@ -162,18 +160,22 @@ class FunctionalCalls:
         self._sites = {key: site for key, site in self._sites.items() if site.name in names}
         if "label_smoothing" not in names:
             self._smoothing = None
-            self._for_reading = [patch for patch in self._patches if patch[2] is _CROSS_ENTROPY]
+            self._for_reading = [patch for patch in self._patches if patch[2] is CROSS_ENTROPY]
         self._patches = [
             patch
             for patch in self._patches
-            if (self._smoothing if patch[2] is _CROSS_ENTROPY else self._sites)
+            if (self._smoothing if patch[2] is CROSS_ENTROPY else self._sites)
         ]
 
     def _wrap_dropout(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        trains_by_default = inspect.signature(function).parameters["training"].default
+
         def dropout(input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
-            if not torch.compiler.is_compiling():
-                p = self._rate(sys._getframe(1), p)
-            return function(input, p, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                return function(input, p, *args, **kwargs)
+            output = function(input, self._rate(sys._getframe(1), p), *args, **kwargs)
+            training = args[0] if args else kwargs.get("training", trains_by_default)
+            return self._watched(output, p) if training else output
 
         return dropout
 
@@ -188,11 +190,22 @@ class FunctionalCalls:
             **kwargs: Any,
         ) -> Tensor:
             # A rate of 0 may well mean eval mode, and lets torch use faster kernels.
-            if dropout_p and not torch.compiler.is_compiling():
-                dropout_p = self._rate(sys._getframe(1), dropout_p, on_attention=True)
-            return _ATTENTION(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+            if not dropout_p or torch.compiler.is_compiling():
+                return _ATTENTION(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+            rate = self._rate(sys._getframe(1), dropout_p, on_attention=True)
+            return self._watched(_ATTENTION(query, key, value, attn_mask, rate, *args, **kwargs), dropout_p)
 
         return attention
+
+    def _watched(self, output: Tensor, rate: float) -> Tensor:
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None and _is_ordinary(gradient) and gradient.any():
+                self.felt_rates.add(rate)
+
+        wanted = self._recording and rate in self._rates_of_attributes and output.requires_grad
+        if wanted and _is_ordinary(output) and output.any():
+            output.register_hook(note)
+        return output
 
     def _rate(self, caller: FrameType, rate: float, *, on_attention: bool = False) -> float:
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
@@ -217,13 +230,13 @@ class FunctionalCalls:
         def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
             # Under a tracing mode the real function calls itself again, by the name that is patched.
             if not torch.compiler.is_dynamo_compiling() and _called_by_dispatch(sys._getframe(1)):
-                return _CROSS_ENTROPY(*args, **kwargs)
+                return CROSS_ENTROPY(*args, **kwargs)
             kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
             given = kwargs.pop("label_smoothing", 0.0)
             if not torch.compiler.is_compiling() and self._sums is not None:
                 _read(self._sums, **kwargs)
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):
-                self._smoothing = _Smoothing(float(given), self._device)
+                self._smoothing = Smoothing(float(given), self._device)
             if self._recording and not given and kwargs["input"].min() < -1e3:
                 self.skipped["label_smoothing"] = (
                     "some logits are masked, and would get a share of the target"
@@ -231,11 +244,7 @@ class FunctionalCalls:
             smoothing = self._smoothing
             # Of several losses, tune those that the author smooths most.
             if smoothing is None or given != smoothing.authored or not smoothing.moved:
-                return _CROSS_ENTROPY(**kwargs, label_smoothing=given)
-            if torch.compiler.is_compiling():
-                # The loss is linear in the smoothing, and a tensor changes without recompiling.
-                hard = _CROSS_ENTROPY(**kwargs)
-                return hard + smoothing.tensor * (_CROSS_ENTROPY(**kwargs, label_smoothing=1.0) - hard)
-            return _CROSS_ENTROPY(**kwargs, label_smoothing=smoothing.value)
+                return CROSS_ENTROPY(**kwargs, label_smoothing=given)
+            return smoothing.cross_entropy(**kwargs)
 
         return cross_entropy

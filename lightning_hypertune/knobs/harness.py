@@ -1,7 +1,7 @@
 """Finds a model's knobs, and holds what they add to its training step."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class Harness:
 
     Attributes:
         found: The knobs that the model has by itself.
+        proved: Those of them that were seen to act on the gradient, and so need no trial of their own.
         requested: The knobs of added regularisers and augmentations.
         skipped: Why a knob cannot be offered, by its name.
         problems: Requests that cannot be met.
@@ -63,6 +64,7 @@ class Harness:
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, cleanup: ExitStack
     ) -> None:
         self.found: list[Knob] = []
+        self.proved: set[Knob] = set()
         self.requested: list[Knob] = []
         self.skipped: dict[str, str] = {}
         self.problems: list[str] = []
@@ -92,6 +94,7 @@ class Harness:
                     watch.enter_context(layer.register_forward_pre_hook(note_compiled))
             with rates.held_at(marks), self.calls.recording(set(marks.values())):
                 run_step()
+        self.proved = {rates.knobs[name] for name, mark in marks.items() if mark in self.calls.felt_rates}
 
         augments = layers_of(self._model, Augment)
         placed = [
@@ -160,13 +163,11 @@ class Harness:
             return batch
         return replace_images(batch, self._image_path, self._augment)
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self) -> AbstractContextManager[None]:
         """The context of a step."""
         for penalty in self._penalties:
             penalty.seen.clear()
-        with self.calls.active():
-            yield
+        return self.calls.active()
 
     def penalised(self, loss: Tensor, weight: float = 1.0) -> Tensor:
         """The loss with the penalties on the last forward pass."""

@@ -65,14 +65,12 @@ class Priors:
 
     def on_decay(self, here: Vector, signs: Signs) -> Vector:
         """The part of `pull` that does not wait for a hypergradient, since decay wipes out weights."""
-        # The level of memorising is mere noise in a stalled model, which a gap in nats is not.
-        unstalled = signs.far_apart if signs.slack is None else min(signs.far_apart, signs.learning)
-        return self._decay * (1 - unstalled) * self._stalling(here)
+        return self._decay_at_risk(signs) * self._stalling(here)
 
     def pull(self, here: Vector, signs: Signs) -> Vector:
         unstalled = self._dropout * signs.learning / 2 + self._augment * signs.far_apart
-        pull = (self._dropout | self._augment) * (1 - unstalled) * self._stalling(here)
-        pull += self.on_decay(here, signs)
+        at_risk = (self._dropout | self._augment) * (1 - unstalled) + self._decay_at_risk(signs)
+        pull = at_risk * self._stalling(here)
 
         shares = np.array([knob.usual.position(knob.get()) for knob in self._knobs])
         pull -= self._augment * _lift(shares, _LIFT * signs.memorising, _LIFTED_AUGMENTATION)
@@ -88,6 +86,11 @@ class Priors:
         if signs.overconfidence is None:
             return pull + self._smoothing * PULL_BACK * self._above(here, _MODERATE_SMOOTHING)
         return pull - self._smoothing * np.clip(_CALIBRATION * signs.overconfidence, -1, 1)
+
+    def _decay_at_risk(self, signs: Signs) -> Vector:
+        # The level of memorising is mere noise in a stalled model, which a gap in nats is not.
+        unstalled = signs.far_apart if signs.slack is None else min(signs.far_apart, signs.learning)
+        return self._decay * (1.0 - unstalled)
 
     def _stalling(self, here: Vector) -> Vector:
         return PULL_BACK * self._above(here, _MODERATE) + _EXTREME_PULL * self._above(here, _EXTREME)

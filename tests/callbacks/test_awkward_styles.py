@@ -207,7 +207,7 @@ def test_a_side_pass_that_raises_costs_one_round():
         def __iter__(self):
             return iter(small.dataset(1, 49))
 
-    net, tuner = nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3)), STNCallback()
+    net, tuner = nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3)), STNCallback(every=2)
     with pytest.warns(UserWarning, match="round was skipped.*more than 1 value"):
         small.fit(tuner, model=lambda: small.Net(net), data=(small.loaders()[0], DataLoader(Stream(), 16)))
     assert tuner.rounds > 2 * tuner.skipped_rounds > 0
@@ -218,7 +218,7 @@ def test_an_early_fp16_overflow_does_not_hide_a_knob():
         def loss(self, batch):
             return F.mse_loss(self.net(batch[0])[:, 0].float(), batch[1] * 50.0 + 100)
 
-    tuner = STNCallback("dropout/*")
+    tuner = STNCallback("dropout/*", every=2)
     small.fit(tuner, model=Large, plugins=[MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))])
     assert tuner.rounds > 10 and tuner.values["dropout/net.2"] != 0.2
 

@@ -171,7 +171,7 @@ def test_moving_knobs_do_not_recompile():
         return net
 
     torch.compiler.reset()
-    tuner = STNCallback()
+    tuner = STNCallback(every=2)
     small.fit(tuner, model=model)
     assert len(set(tuner.schedule.columns["dropout/net.2"])) > 10
     # Training and validation, before and after the layers' classes are swapped.

@@ -1,6 +1,6 @@
 """Each knob's maths, against float64 oracles."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from lightning_hypertune.knobs.decay import WeightDecay, decay_style
 from lightning_hypertune.knobs.dropout import drop
 from lightning_hypertune.knobs.functional import FunctionalCalls
 from lightning_hypertune.knobs.scale import Scale
+from lightning_hypertune.knobs.smoothing import Smoothing
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -66,6 +67,45 @@ def test_tuned_smoothing_equals_torchs(reduction, compiled):
         logits, labels, weight, ignore_index=7, reduction=reduction, label_smoothing=0.25
     )
     torch.testing.assert_close(tuned, expected)
+
+
+@quick
+@given(
+    st.integers(1, 40),
+    st.sampled_from([0.0, 1e-4, 0.1, 0.9]),
+    st.sampled_from(["mean", "sum", "none"]),
+    st.sampled_from([(), (3,)]),
+)
+def test_smoothing_of_few_classes_has_torchs_loss_and_gradient(classes, share, reduction, positions):
+    logits = torch.randn(6, classes, *positions, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(classes, (6, *positions))
+    labels[0] = -100
+    smoothing = Smoothing(0.05, torch.device("cpu"))
+    smoothing.value = share
+    ours = smoothing.cross_entropy(logits, labels, reduction=reduction)
+    torchs = F.cross_entropy(logits, labels, reduction=reduction, label_smoothing=share)
+    torch.testing.assert_close(ours, torchs)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (ours, torchs)))
+
+
+@contextmanager
+def medium_precision():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("lowered", [medium_precision, lambda: torch.autocast("cpu")])
+def test_smoothing_keeps_full_precision_where_matrix_products_do_not(lowered):
+    logits, labels = torch.randn(256, 20), torch.randint(20, (256,))
+    smoothing = Smoothing(0.0, torch.device("cpu"))
+    smoothing.value = 0.03
+    with lowered():
+        ours = smoothing.cross_entropy(logits, labels, reduction="none")
+    exact = F.cross_entropy(logits.double(), labels, reduction="none", label_smoothing=0.03)
+    torch.testing.assert_close(ours, exact.float())
 
 
 @pytest.mark.parametrize(
