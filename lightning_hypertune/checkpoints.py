@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,17 @@ from .configuration import ConfigError
 from .report.names import direction_of
 
 
-def with_checkpoints(callbacks: list[Any], settings: dict[str, Any], folder: Path) -> list[Any]:
+def with_checkpoints(callbacks: list[Any], settings: dict[str, Any], folder: Path, package: str) -> list[Any]:
     resumed, options = settings["resume"], settings["trainer"]
     if resumed is not None:
         callbacks = [*callbacks, _ResumeCheck(resumed)]
     if not options.get("enable_checkpointing", True):
         return callbacks
     shared: dict[str, Any] = {"dirpath": folder, "enable_version_counter": False}
-    best = _Saver(filename="best", monitor=settings["monitor"], mode=_mode(settings), **shared)
+    best = _saver_class(package)(filename="best", monitor=settings["monitor"], mode=_mode(settings), **shared)
     # Lightning would save only at validations, and lose the epochs after the last one.
     skips_epochs = options.get("check_val_every_n_epoch") not in (1, None)
-    last = _Saver(filename="last", save_on_train_epoch_end=skips_epochs or None, **shared)
+    last = _saver_class(package)(filename="last", save_on_train_epoch_end=skips_epochs or None, **shared)
     earlier = [] if resumed is None else [_EarlierBest(best, Path(resumed))]
     # The Trainer takes the first saver as the source of its best checkpoint.
     return [best, *callbacks, *earlier, last]
@@ -34,12 +36,20 @@ def is_checkpoint(path: Path) -> bool:
     return path.is_file() or (path / "meta.pt").is_file()
 
 
-class _Saver(ModelCheckpoint):
+@cache
+def _saver_class(package: str) -> Any:
     """Lightning would drop a plain one for any that the model's `configure_callbacks` returns."""
+    # A checkpoint stores a callback's state under the name of its class.
+    return type(
+        "ModelCheckpoint",
+        (import_module(package).callbacks.ModelCheckpoint,),
+        {"__reduce__": lambda self: (_blank_saver, (package,), vars(self))},
+    )
 
-    @property
-    def state_key(self) -> str:
-        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
+
+def _blank_saver(package: str) -> Any:
+    """For spawned ranks, which cannot import a class that was made at run time."""
+    return object.__new__(_saver_class(package))
 
 
 class _ResumeCheck(L.Callback):

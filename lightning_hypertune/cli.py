@@ -21,6 +21,7 @@ from .credentials import PASSWORD_VARIABLE, split_password
 from .experiment import run
 from .idle_options import check_sections, refuse_stray_keys
 from .mistakes import composing, job_began, message_for
+from .packages import START_UP_LOGGERS
 
 # Advice that does not apply to data held in memory, or that only Lightning's maintainers can act on.
 IDLE_WARNINGS = (
@@ -31,7 +32,7 @@ IDLE_WARNINGS = (
     r"The dirpath has changed from",
 )
 # Lightning's start-up tips, and a line for each request to the Hugging Face Hub.
-CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "httpx", "httpx2")
+CHATTY_LOGGERS = (*START_UP_LOGGERS, "httpx", "httpx2")
 # Hydra's own files are left to rank 0.
 OTHER_RANKS = ("hydra.output_subdir=null", "hydra/job_logging=stdout")
 _TAKE_A_PATH = ("--config-dir", "-cd", "--config-path", "-cp", "--experimental-rerun")

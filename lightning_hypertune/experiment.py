@@ -4,16 +4,15 @@ import json
 import math
 import time
 from collections.abc import Mapping
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
 import wandb
-from lightning.pytorch.callbacks import TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from .callbacks import internals
 from .callbacks.ranks import Ranks
@@ -21,6 +20,7 @@ from .callbacks.recording import warn
 from .checkpoints import is_checkpoint, with_checkpoints
 from .configuration import ConfigError, build, build_tuner
 from .optimizer_choice import choose_optimizer
+from .packages import NATIVE, package_of, retargeted
 
 PRETRAINING = "lightning_hypertune.search.Pretraining"
 
@@ -36,14 +36,25 @@ class Parts(NamedTuple):
 
 
 def assemble(settings: dict[str, Any]) -> Parts:
+    """This also points the settings of the logger and the Trainer at the model's Lightning package."""
     if settings["seed"] is not None:
         L.seed_everything(settings["seed"], workers=True, verbose=False)
     tuners = [tuner for group in ("tuner", "lr_tuner") if (tuner := build_tuner(settings[group]))]
     data = build("data", settings["data"])
     linked = {argument: _attribute(data, name) for argument, name in settings["from_data"].items()}
     model = build("model", settings["model"], **linked)
-    _require_type("model", model, L.LightningModule)
-    _require_type("data", data, L.LightningDataModule)
+    _require_type("model", model, "LightningModule")
+    _require_type("data", data, "LightningDataModule")
+    package = package_of(model)
+    if package_of(data) != package:
+        raise ConfigError(
+            f"The model derives from {package}, and the data from {package_of(data)}. Import both from one."
+        )
+    if package != NATIVE and "FSDP2Strategy" in str(settings["trainer"].get("strategy")):
+        raise ConfigError(
+            f"strategy=fsdp needs classes of {NATIVE}. Import them from it, or use strategy=ddp."
+        )
+    settings |= {group: retargeted(settings[group], package) for group in ("logger", "trainer")}
     choose_optimizer(model, settings["optimizer"])
     logger = build("logger", settings["logger"])
     callbacks = [build("callback", callback) for callback in settings["trainer"]["callbacks"]]
@@ -79,12 +90,12 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
     model, data, logger, callbacks, tuners = assemble(settings)
     # Two tuners of one Trainer share their schedule.
     tuner = tuners[0] if tuners else None
-    trainer = _build_trainer(settings, folder, logger, callbacks)
+    trainer = _build_trainer(settings, folder, logger, callbacks, package_of(model))
     if multirun:
         refuse_restarts(trainer)
 
-    if settings["resume"] is not None and isinstance(logger, CSVLogger):
-        _set_metrics_aside(Path(logger.log_dir))
+    if settings["resume"] is not None and internals.is_a(logger, "CSVLogger"):
+        _set_metrics_aside(Path(str(logger.log_dir)))
 
     exit_code = 1
     try:
@@ -104,7 +115,7 @@ def run(settings: dict[str, Any], folder: Path, *, multirun: bool = False) -> di
         return result
     finally:
         # Lightning leaves the W&B run open, and the next job of a multirun would log into it.
-        if isinstance(logger, WandbLogger):
+        if internals.is_a(logger, "WandbLogger"):
             wandb.finish(exit_code)
 
 
@@ -117,11 +128,11 @@ def _attribute(data: object, name: str) -> Any:
     return getattr(data, name)
 
 
-def _require_type(group: str, built: object, expected: type) -> None:
-    if not isinstance(built, expected):
+def _require_type(group: str, built: object, expected: str) -> None:
+    if not internals.is_a(built, expected):
         raise ConfigError(
             f"{group}._target_ gave a {type(built).__name__}, which is not a "
-            f"lightning.pytorch.{expected.__name__}. Derive it from that class."
+            f"lightning.pytorch.{expected}. Derive it from that class."
         )
 
 
@@ -142,18 +153,20 @@ def _log_settings(logger: Logger, settings: dict[str, Any]) -> None:
         ) from error
 
 
-def _build_trainer(settings: dict[str, Any], folder: Path, logger: Logger, callbacks: list[Any]) -> L.Trainer:
+def _build_trainer(
+    settings: dict[str, Any], folder: Path, logger: Logger, callbacks: list[Any], package: str
+) -> L.Trainer:
     options = {
-        "_target_": "lightning.pytorch.Trainer",
+        "_target_": f"{package}.Trainer",
         "default_root_dir": str(folder),
         **settings["trainer"],
     }
     del options["callbacks"]
-    callbacks = with_checkpoints(callbacks, settings, folder / "checkpoints")
+    callbacks = with_checkpoints(callbacks, settings, folder / "checkpoints", package)
     if options.get("enable_progress_bar", True) and not any(
-        isinstance(c, L.pytorch.callbacks.ProgressBar) for c in callbacks
+        internals.is_a(c, "ProgressBar") for c in callbacks
     ):
-        callbacks.append(TQDMProgressBar(refresh_rate=10))
+        callbacks.append(import_module(package).callbacks.TQDMProgressBar(refresh_rate=10))
     return build("trainer", options, callbacks=callbacks, logger=options.pop("logger", logger))
 
 
@@ -172,15 +185,17 @@ def _score(trainer: L.Trainer, model: L.LightningModule, data: L.LightningDataMo
     # This run wrote the checkpoint, so it is safe to unpickle whatever the user's module keeps in it.
     source: dict[str, Any] = {"datamodule": data, "ckpt_path": best, "weights_only": False, "verbose": False}
     reports: list[Mapping[str, float]] = []
-    if is_overridden("validation_step", model) and is_overridden("val_dataloader", data):
+    if internals.defines(model, "validation_step") and internals.defines(data, "val_dataloader"):
         # Logged, the best score would look like a sudden gain at the end of the validation curve.
         loggers, trainer.loggers = trainer.loggers, []
         reports += trainer.validate(model, **source)
         trainer.loggers = loggers
-    if is_overridden("test_step", model) and is_overridden("test_dataloader", data):
+    if internals.defines(model, "test_step") and internals.defines(data, "test_dataloader"):
         # This process has not seen the columns that spawned ranks wrote, so it cannot add to their file.
         if internals.spawns(trainer):
-            trainer.loggers = [logger for logger in trainer.loggers if not isinstance(logger, CSVLogger)]
+            trainer.loggers = [
+                logger for logger in trainer.loggers if not internals.is_a(logger, "CSVLogger")
+            ]
         reports += trainer.test(model, **source)
     for report in reports:
         scores.update(report)

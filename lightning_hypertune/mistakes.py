@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from hydra.errors import MissingConfigException
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 from torch.multiprocessing import ProcessRaisedException
@@ -19,9 +18,11 @@ from .configuration import ConfigError, flattened, guess, place_of
 from .errors import SetupError
 
 _FULL_ERROR = "HYDRA_FULL_ERROR"
-_REFUSALS = (ConfigError, DataError, SetupError, MisconfigurationException)
-_BAD_PATHS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+# By name, since each Lightning package has its own class, and of a spawned rank's error there is only text.
+_REFUSALS = {ConfigError.__name__, DataError.__name__, SetupError.__name__, "MisconfigurationException"}
+_BAD_PATHS = {"FileNotFoundError", "IsADirectoryError", "NotADirectoryError", "PermissionError"}
 _RESTORING = re.compile(r'checkpoint_connector\.py", line \d+, in (resume_start|restore_\w+)')
+_IN_LIGHTNING = re.compile(r"\b(lightning.(pytorch|fabric)|pytorch_lightning|lightning_fabric)\b")
 _composing = ExitStack()
 
 
@@ -76,22 +77,21 @@ def _of_composing(error: Exception) -> str:
 def message_for(error: Exception, resume: object) -> str | None:
     """What to print if a job's `error` rejects the user's input. A fault in the code keeps its traceback."""
     trace, kind, text = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__, str(error)
-    is_refusal, is_bad_path = isinstance(error, _REFUSALS), isinstance(error, _BAD_PATHS)
+    kinds = {base.__name__ for base in type(error).__mro__}
     if isinstance(error, ProcessRaisedException):
-        # Of a spawned rank's error there is only the text of its traceback.
         trace = text.rpartition("Traceback (most recent call last):")[2]
         if last := re.search(r"^(?:[\w.]+\.)?(\w+):? ?(.*)", trace, re.MULTILINE | re.DOTALL):
             kind, text = last[1], last[2].strip()
-        is_refusal, is_bad_path = (kind in (k.__name__ for k in kinds) for kinds in (_REFUSALS, _BAD_PATHS))
+        kinds = {kind}
     files = re.findall(r'^  File "(.*)", line', trace, re.MULTILINE)
-    if is_refusal:
+    if kinds & _REFUSALS:
         return text + "\nLog it, or add monitor=NAME with one of those." * ("the monitored key" in text)
     if resume is not None and (step := _RESTORING.search(trace)):
         return _of_resuming(resume, kind, text, was_read=step[1] != "resume_start")
-    if is_bad_path:
+    if kinds & _BAD_PATHS:
         return f"{text}{place_of(trace)}. Correct the path; a relative one starts at {os.getcwd()}."
     # Lightning rejects some Trainer arguments only once the fit has begun, with a plain ValueError.
-    return text if kind == "ValueError" and re.search(r"\blightning.(pytorch|fabric)\b", files[-1]) else None
+    return text if kind == "ValueError" and _IN_LIGHTNING.search(files[-1]) else None
 
 
 def _of_resuming(resume: object, kind: str, text: str, *, was_read: bool) -> str:

@@ -238,8 +238,6 @@ def _reason_to_refuse(key: str, config: DictConfig, space: Mapping[str, Paramete
 def _report(result: SearchResult, trials: _Trials, is_around: bool) -> None:
     assert result.study is not None
     overrides = trials.overrides(result.printable)
-    if result.study.direction.name == "MAXIMIZE" and "direction" not in trials.given:
-        overrides.append("direction=maximize")
     (result.folder / "overrides.txt").write_text(" ".join(overrides) + "\n", encoding="utf-8")
     print(f"\n{result}")
     if wider := {edge.name: edge.spec for edge in result.edges if edge.spec and "low" in edge.spec}:

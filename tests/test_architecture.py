@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "optim": {"atomic", "errors", "knobs", "stn", "implicit"},
     "report": {"atomic", "errors", "knobs"},
     "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
-    "search": {"errors", "credentials", "report", "callbacks", "lightning"},
+    "search": {"errors", "credentials", "packages", "report", "callbacks", "lightning"},
 }
 
 

@@ -185,6 +185,43 @@ def test_own_classes_are_found_in_the_working_directory(hypertune, tmp_path):
     assert "dropout/net.1" in found["values"] and found["val_loss"] > 0 and found["test_loss"] is None
 
 
+def older_classes(name):
+    Path(f"{name}.py").write_text(OWN_CLASSES.replace("import lightning as", "import pytorch_lightning as"))
+    return "recipe=custom", f"model._target_={name}.Model", f"data._target_={name}.Data", "+model.width=5"
+
+
+def test_classes_of_pytorch_lightning_run_and_resume_as_the_others_do(hypertune, tmp_path):
+    (tmp_path / "newer.py").write_text(OWN_CLASSES)
+    newer = "recipe=custom", "model._target_=newer.Model", "data._target_=newer.Data", "+model.width=5"
+    stop = "trainer.callbacks=[{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val_loss}]"
+    found = []
+    for name, classes in (("new", newer), ("old", older_classes("older"))):
+        options = *classes, stop, "trainer.accelerator=cpu", "lr_tuner=hypergradient"
+        hypertune(*options, "trainer.max_epochs=2", folder=name, short=False)
+        resume = f"resume={name}/checkpoints/last.ckpt"
+        folder = hypertune(*options, "trainer.max_epochs=4", resume, folder=name, short=False)
+        files = {path.relative_to(folder) for path in folder.rglob("*")}
+        found.append((result(folder) | {"seconds": 0}, files))
+    assert found[0] == found[1] and found[1][0]["val_loss"] > 0
+
+
+def test_a_search_takes_classes_of_pytorch_lightning(hypertune):
+    search = "search=random", "search.trials=2", "+search.space={model.width:[2,3]}", "trainer.max_epochs=2"
+    folder = hypertune(*older_classes("searched"), *search, "trainer.accelerator=cpu", short=False)
+    assert "model.width" in (folder / "overrides.txt").read_text()
+
+
+def test_the_refusals_of_pytorch_lightning_are_short_too(refusal):
+    assert "monitor=NAME" in refusal(*older_classes("unlogged"), "monitor=other_loss", short=False)
+
+
+def test_the_two_packages_are_not_mixed(refusal):
+    classes = older_classes("mixed")
+    data = "data._target_=lightning_hypertune.recipes.digits.DigitsData"
+    assert "Import both from one" in refusal(*classes[:2], data, classes[3], short=False)
+    assert "strategy=ddp" in refusal(*classes, "strategy=fsdp", "trainer.accelerator=cpu", short=False)
+
+
 def test_a_fault_in_the_users_code_keeps_its_traceback(hypertune, tmp_path, capsys):
     (tmp_path / "faulty.py").write_text(OWN_CLASSES.replace("self.net(batch) - 1", "int('x')"))
     targets = ["model._target_=faulty.Model", "data._target_=faulty.Data"]

@@ -88,12 +88,20 @@ def commands():
     """Those of the search pages are run whole, in test_cli_search.py."""
     pages = [page for page in PAGES if page.stem not in RUN_ELSEWHERE]
     lines = "".join(block for page in pages for block in blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [line for line in lines if line.startswith("hypertune ") and not re.search(r"\$\(|--", line)]
+    return [line for line in lines if line.startswith("hypertune ") and "$(" not in line]
+
+
+def first_job(command):
+    """The arguments that print a command's configuration. Of a sweep, they take each first value."""
+    words = shlex.split(command.replace("--cfg job", ""), comments=True)[1:]
+    if "--multirun" in words:
+        words = [word.partition(",")[0] for word in words if word != "--multirun"]
+    return [*words, "--cfg", "job"]
 
 
 @pytest.mark.parametrize("command", commands())
 def test_the_commands_name_options_that_exist(command, hypertune, capsys):  # noqa: F811
-    hypertune(*shlex.split(command, comments=True)[1:], "--cfg", "job", short=False)
+    hypertune(*first_job(command), short=False)
     assert "trainer:" in capsys.readouterr().out
 
 

@@ -39,7 +39,7 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
                 entries[name] = value
 
 
-def defines(module: LightningModule, hook: str) -> bool:
+def defines(module: object, hook: str) -> bool:
     source = getattr(inspect.unwrap(getattr(module, hook)), "__module__", None) or ""
     return not source.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
 

@@ -57,5 +57,5 @@ def _can_mix(logits: Tensor, target: Tensor) -> bool:
         and (logits.dim(), target.dim()) == (2, 1)
         and 0 < logits.shape[1] <= _FEW_CLASSES
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     )

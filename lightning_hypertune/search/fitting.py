@@ -13,6 +13,7 @@ import lightning as L
 from ..callbacks import internals
 from ..callbacks.recording import say_into
 from ..errors import SetupError, refuse
+from ..packages import package_of
 from ..report.schedule import Schedule
 from .folds import folded, part_of
 from .judging import Judge, Watch, for_spawned_ranks
@@ -150,8 +151,7 @@ class Fitter:
         options: dict[str, Any] = _QUIET | {"default_root_dir": order.folder} | fit.trainer
         given = options.get("callbacks") or []
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
-        is_native = isinstance(fit.model, L.LightningModule)
-        package = importlib.import_module("lightning.pytorch" if is_native else "pytorch_lightning")
+        package = importlib.import_module(package_of(fit.model))
         # The watch is a Checkpoint, so the Trainer must allow those, and then adds none itself.
         options["enable_checkpointing"] = True
         options["enable_progress_bar"] |= any(internals.is_a(c, "ProgressBar") for c in callbacks)

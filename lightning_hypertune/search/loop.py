@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from optuna.trial import FrozenTrial, TrialState
 
 from ..errors import refuse
+from ..packages import START_UP_LOGGERS
 from .database import Database
 from .fitting import CHECKPOINT, Fit, Fitter, Order, Params
 from .judging import Judge, Report
@@ -70,7 +71,7 @@ def _quiet() -> Iterator[None]:
     """Without Optuna's lines, which ours replace, and Lightning's start-up lines for every trial."""
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        for name in ("optuna", "lightning.pytorch.utilities.rank_zero"):
+        for name in ("optuna", *START_UP_LOGGERS):
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
