@@ -131,8 +131,8 @@ def _attribute(data: object, name: str) -> Any:
 def _require_type(group: str, built: object, expected: str) -> None:
     if not internals.is_a(built, expected):
         raise ConfigError(
-            f"{group}._target_ gave a {type(built).__name__}, which is not a "
-            f"lightning.pytorch.{expected}. Derive it from that class."
+            f"{group}._target_ gave a {type(built).__name__}, which is not a {expected}. "
+            "Derive it from that class."
         )
 
 

@@ -4,16 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import lightning as L
-
 NATIVE, OLDER = "lightning.pytorch", "pytorch_lightning"
 # These print each Trainer's start-up lines and tips.
 START_UP_LOGGERS = tuple(f"{package}.utilities.rank_zero" for package in (NATIVE, OLDER))
 
 
 def package_of(built: object) -> str:
-    """The name of the package that a LightningModule or a LightningDataModule derives from."""
-    return NATIVE if isinstance(built, L.LightningModule | L.LightningDataModule) else OLDER
+    """The name of the package that a class, or an object's class, derives from."""
+    bases = (built if isinstance(built, type) else type(built)).__mro__
+    return OLDER if any(base.__module__.startswith(f"{OLDER}.") for base in bases) else NATIVE
 
 
 def retargeted(options: Any, package: str) -> Any:

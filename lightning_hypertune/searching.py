@@ -1,6 +1,7 @@
 """A search on the command line. Each trial is the job's configuration with a few more overrides."""
 
 import copy
+import pydoc
 import re
 import shlex
 import warnings
@@ -22,6 +23,7 @@ from .configured_space import read_space, require_some, space_around
 from .credentials import split_password
 from .experiment import assemble, loggable, refuse_restarts
 from .idle_options import is_read, is_replaced
+from .packages import NATIVE, package_of, retargeted
 from .search import Choice, Fit, Params, SearchError, SearchResult, search
 from .search.options import PLACEMENT, Options
 from .search.result import spell
@@ -79,7 +81,9 @@ def run_search(config: DictConfig, folder: Path, *, multirun: bool = False) -> S
             options["queue"].append(first)
 
     # Built once here, so that a mistake in the Trainer's options is not taken for a failed trial.
-    trainer_options = {"_target_": "lightning.pytorch.Trainer", **settings["trainer"]}
+    package = _package_named_by(settings["model"])
+    settings["trainer"] = retargeted(settings["trainer"], package)
+    trainer_options = {"_target_": f"{package}.Trainer", **settings["trainer"]}
     trainer = build("trainer", trainer_options | {"callbacks": None, "logger": False})
     if multirun:
         refuse_restarts(trainer)
@@ -99,6 +103,15 @@ def run_search(config: DictConfig, folder: Path, *, multirun: bool = False) -> S
     if result.study is not None:
         _report(result, trials, is_around)
     return result
+
+
+def _package_named_by(model: Mapping[str, Any]) -> str:
+    """No model is built before the first trial, which also reports a bad `_target_`."""
+    try:
+        target = pydoc.locate(str(model.get("_target_")))
+    except pydoc.ErrorDuringImport:
+        return NATIVE
+    return package_of(target)
 
 
 def _refuse_unknown(options: Mapping[str, Any]) -> None:

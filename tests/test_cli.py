@@ -185,6 +185,37 @@ def test_own_classes_are_found_in_the_working_directory(hypertune, tmp_path):
     assert "dropout/net.1" in found["values"] and found["val_loss"] > 0 and found["test_loss"] is None
 
 
+MORE_CLASSES = """
+class Tested(Model):
+    def test_step(self, batch, index):
+        self.log("test_loss", self.training_step(batch, index))
+
+class Untested(Data):
+    test_dataloader = None
+
+def made():
+    rows = list(torch.randn(24, 3))
+    return L.LightningDataModule.from_datasets(*[torch.utils.data.Subset(rows, range(24))] * 3, batch_size=4)
+"""
+
+
+@pytest.mark.parametrize(
+    "search", [(), ("search=random", "search.trials=1", "+search.space={model.width:[2]}")]
+)
+@pytest.mark.parametrize("data", ["made", "Untested"])
+def test_the_loaders_that_the_data_has_are_scored(hypertune, data, search, capsys):
+    Path("scored.py").write_text(OWN_CLASSES + MORE_CLASSES)
+    targets = "model._target_=scored.Tested", f"data._target_=scored.{data}", "+model.width=5"
+    options = (
+        "trainer.accelerator=cpu",
+        "trainer.max_epochs=1",
+        "trainer.enable_progress_bar=false",
+        "tuner=none",
+    )
+    hypertune("recipe=custom", *targets, *options, *search, short=False)
+    assert bool(re.search(r"test_loss\W+\d", capsys.readouterr().out)) == (data == "made")
+
+
 def older_classes(name):
     Path(f"{name}.py").write_text(OWN_CLASSES.replace("import lightning as", "import pytorch_lightning as"))
     return "recipe=custom", f"model._target_={name}.Model", f"data._target_={name}.Data", "+model.width=5"
@@ -207,7 +238,13 @@ def test_classes_of_pytorch_lightning_run_and_resume_as_the_others_do(hypertune,
 
 def test_a_search_takes_classes_of_pytorch_lightning(hypertune):
     search = "search=random", "search.trials=2", "+search.space={model.width:[2,3]}", "trainer.max_epochs=2"
-    folder = hypertune(*older_classes("searched"), *search, "trainer.accelerator=cpu", short=False)
+    objects = (
+        "+trainer.plugins=[{_target_:pytorch_lightning.plugins.precision.Precision}]",
+        "~trainer.strategy",
+        "~trainer.precision",
+        "+trainer.strategy={_target_:lightning.pytorch.strategies.SingleDeviceStrategy}",
+    )
+    folder = hypertune(*older_classes("searched"), *search, *objects, "trainer.accelerator=cpu", short=False)
     assert "model.width" in (folder / "overrides.txt").read_text()
 
 

@@ -40,8 +40,13 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
 
 
 def defines(module: object, hook: str) -> bool:
-    source = getattr(inspect.unwrap(getattr(module, hook)), "__module__", None) or ""
-    return not source.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
+    """Whether it has more than Lightning's default, as it also has from `from_datasets`."""
+    if (function := getattr(module, hook)) is None:
+        return False
+    function = inspect.unwrap(function)
+    source = getattr(function, "__module__", None) or ""
+    is_lightnings = source.startswith(("lightning.pytorch.core.", "pytorch_lightning.core."))
+    return not is_lightnings or "<locals>" in function.__qualname__
 
 
 def parameters_of(module: LightningModule, hook: str) -> list[str]:

@@ -79,19 +79,21 @@ def _masks(rate: float, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         return table.as_strided((_WINDOWS, *shape), (1, *strides))
 
 
-def drop(input: Tensor, rate: float) -> Tensor:
+def drop(input: Tensor, rate: float, inplace: bool = False) -> Tensor:
     """`F.dropout` in train mode, but several times faster on the CPU, where drawing is most of the cost.
 
     A small input takes its mask from a random place in a fixed table. Each element still gets a fresh
     draw in each call, independent of the other elements'.
     """
     if not input.is_cpu or input.is_nested:
-        return functional.dropout(input, rate)
+        return functional.dropout(input, rate, inplace=inplace)
     shape = input.shape
     if shape.numel() > _LARGEST_LOOKED_UP:
         kept = torch.rand(shape, dtype=torch.float32, device=_CPU).ge_(rate)
-        return input * kept.to(input.dtype).mul_(1 / (1 - rate))
-    return input * _masks(rate, shape, input.dtype)[int(torch.randint(_WINDOWS, (), device=_CPU))]
+        mask = kept.to(input.dtype).mul_(1 / (1 - rate))
+    else:
+        mask = _masks(rate, shape, input.dtype)[int(torch.randint(_WINDOWS, (), device=_CPU))]
+    return input.mul_(mask) if inplace else input * mask
 
 
 class _Swapped(nn.Dropout):
@@ -107,7 +109,7 @@ class _FastDropout(_Swapped):
     """Keeps a model whose rates rise from 0 from paying for torch's dropout."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return drop(input, self.p) if self.training and self.p else input
+        return drop(input, self.p, self.inplace) if self.training and self.p else input
 
 
 class _TensorRateDropout(_Swapped):
@@ -121,7 +123,8 @@ class _TensorRateDropout(_Swapped):
             return input
         drawn = input.dim() - self.shared_dimensions
         draw = torch.rand(*input.shape[:drawn], *[1] * self.shared_dimensions, device=input.device)
-        return input * ((draw >= self.rate) / (1 - self.rate)).to(input.dtype)
+        mask = ((draw >= self.rate) / (1 - self.rate)).to(input.dtype)
+        return input.mul_(mask) if self.inplace else input * mask
 
 
 class SwappedDropout:

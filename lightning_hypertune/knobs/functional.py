@@ -47,8 +47,11 @@ def _called_by_dispatch(caller: FrameType) -> bool:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Not sharded, nested or under vmap, so that its numbers can be read."""
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-    return type(tensor) is Tensor and not tensor.is_nested and not wrapped(tensor)
+    return type(tensor) is Tensor and not (
+        tensor.is_nested
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    )
 
 
 def _read(sums: Tensor, input: Tensor, target: Tensor, **options: Any) -> None:

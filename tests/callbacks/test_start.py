@@ -74,6 +74,36 @@ def test_a_dropout_that_one_pass_cannot_show_gets_a_trial_of_its_own(layer):
     assert set(tuner.values) == {"dropout/net.0", "dropout/net.2"}
 
 
+def test_a_tuned_dropout_stays_in_place():
+    dropped = []
+
+    def use(self, hidden):
+        self.drop.inplace = True
+        self.drop(hidden)
+        dropped.append(((hidden == 0).float().mean().item(), self.drop.p * self.training))
+        return hidden
+
+    tuner = STNCallback("dropout/net.1.drop")
+    small.fit(tuner, model=lambda: small.Net(stack(1, lambda: Beside(use))))
+    shares, rates = torch.tensor(dropped).mean(0).tolist()
+    assert tuner.values["dropout/net.1.drop"] != 0.2 and shares == pytest.approx(rates, abs=0.02)
+
+
+def test_a_step_may_take_batched_gradients_through_a_dropout():
+    class Penalised(small.Net):
+        def training_step(self, batch, batch_idx):
+            inputs = batch[0].clone().requires_grad_()
+            sums = self.net(inputs).sum(0)
+            (slopes,) = torch.autograd.grad(
+                sums, inputs, torch.eye(3), create_graph=True, is_grads_batched=True
+            )
+            return self.loss(batch) + slopes.square().mean()
+
+    tuner = STNCallback()
+    small.fit(tuner, model=Penalised)
+    assert "dropout/net.2" in tuner.values
+
+
 def rounds_in(steps):
     pacing = Pacing(steps, may_stop_early=False)
     step, rounds = pacing.warm_up(), 0
