@@ -9,15 +9,16 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from importlib import import_module
 from itertools import count
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import distributed
 
 from ..callbacks import internals
 from ..callbacks.ranks import RankFault
+from ..packages import package_of
 from .options import SearchError
 
 # How long a rank that has failed waits for the others to notice.
@@ -37,7 +38,8 @@ class Team:
     """With one device, or with ranks that each fit spawns for itself, this process is the whole team."""
 
     def __init__(self, placement: Mapping[str, Any]) -> None:
-        trainer = Trainer(logger=False, enable_checkpointing=False, **copy.deepcopy(dict(placement)))
+        package = import_module(package_of(placement.get("strategy")))
+        trainer = package.Trainer(logger=False, enable_checkpointing=False, **copy.deepcopy(dict(placement)))
         self.rank, self.count = 0, 1
         if trainer.world_size == 1 or internals.spawns(trainer):
             return
@@ -45,7 +47,7 @@ class Team:
         strategy = trainer.strategy
         if strategy.launcher is not None:
             strategy.launcher.launch(lambda: None, trainer=trainer)
-        strategy.connect(LightningModule())
+        strategy.connect(package.LightningModule())
         strategy.setup_environment()
         self.rank, self.count = trainer.global_rank, trainer.world_size
         world: Any = distributed.group.WORLD
