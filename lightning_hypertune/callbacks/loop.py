@@ -1,5 +1,6 @@
 """The tuning loop: side passes, then a hypergradient, then a step of the knobs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..errors import refuse
 from ..implicit.estimator import CurvedObjective
 from ..knobs.likelihood import Strain, overconfidence
-from ..knobs.memorising import Memorising
+from ..knobs.memorising import Memorising, Repeats
 from ..knobs.panel import Panel
 from ..knobs.priors import Signs
 from ..knobs.scale import Scale
@@ -62,7 +63,7 @@ class TuningLoop:
         self.estimator = estimator
         self.diagnostics: dict[str, float] = {}
         self._stepper = Stepper(panel, steadied=not options.paper)
-        self._memorising, self._strain = Memorising(), Strain()
+        self._memorising, self._repeats, self._strain = Memorising(), Repeats(), Strain()
         # Those of a round whose real step is under way.
         self.logit_sums: Tensor | None = None
         # The last round's three cross-entropies. They come off the device with the next round's numbers.
@@ -72,6 +73,7 @@ class TuningLoop:
         self._next_round = trainer.global_step + pacing.warm_up()
         self._last_step = trainer.global_step
         self._peak_rate = 0.0
+        self._is_at_start = options.moves_knobs and not options.paper
 
     def advance(self, batch: Any, batch_idx: int) -> bool:
         """Do what is due before this batch. Returns whether a round was completed."""
@@ -115,6 +117,15 @@ class TuningLoop:
         self._panel.move(positions)
         return True
 
+    def leave_ruinous_start(self) -> bool:
+        """Acts once, after the first step. Returns whether a knob has moved."""
+        if not self._is_at_start or self._trainer.global_step == self._last_step:
+            return False
+        self._is_at_start, before = False, self._panel.positions
+        if not self.rounds:
+            self._panel.move(self._stepper.start_safely())
+        return self._panel.positions != before
+
     def adopt_rate(self, factor: float, settled: bool) -> bool:
         """Fit the range of weight decay to a tuned learning rate. Returns whether rounds may begin."""
         step, panel = self._trainer.global_step, self._panel
@@ -146,9 +157,15 @@ class TuningLoop:
         read = torch.cat([round.losses, sums[0, :2] / sums[0, 2], self._unread]).tolist()
         self._memorising.observe(*read[:2])
         self._strain.observe(*read[4:])
+        if not self._trainer.current_epoch:
+            self._repeats.observe(read[0] - read[1])
+        if self._repeats.found:
+            self._pacing.epochs = math.inf
         # In the first epoch the training batch is as new to the model as the validation batch.
-        memorising = self._memorising.level if self._trainer.current_epoch else 0.0
+        memorising = self._memorising.level if self._trainer.current_epoch or self._repeats.found else 0.0
         slack = self._strain.slack(self._pacing.horizon(round.step) / steps_per_epoch(self._trainer))
+        if slack is not None and slack > 0:
+            slack *= self._pacing.risk(round.step)
         return Signs(memorising, slack, overconfidence(*read[2:4]), self._strain.gap)
 
     def _knob_lr(self, step: int) -> float:
@@ -172,6 +189,7 @@ class TuningLoop:
             "tensors": {knob.name: knob.tensor.to("cpu", copy=True) for knob in self._options.tensors},
             "estimator": self.estimator.state_dict(),
             "memorising": asdict(self._memorising),
+            "repeats": asdict(self._repeats),
             "strain": asdict(self._strain),
             "cross_entropies": self._unread.tolist(),
             "stepper": self._stepper.state_dict(),
@@ -217,6 +235,9 @@ class TuningLoop:
         self.estimator.load_state_dict(state["estimator"])
         self._stepper.load_state_dict(state["stepper"])
         self._memorising = Memorising(**state.get("memorising", {}))
+        self._repeats = Repeats(**state.get("repeats", {}))
+        if self._repeats.found:
+            self._pacing.epochs = math.inf
         self._strain = Strain(**state.get("strain", {}))
         self._unread = self._unread.new_tensor(state.get("cross_entropies", self._unread.tolist()))
         for name in _COUNTERS:

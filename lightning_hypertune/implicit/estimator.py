@@ -104,7 +104,7 @@ class ImplicitEstimator:
         }
         passes = _Passes(objective, weights, positions, self._perturbation, self._draws - 1)
         estimate = self._unroll if self._method == "unrolled" else self._solve
-        slopes, of_tensors = estimate(passes, sum(gap) / len(gap) if gap and not self._tensors else 0.0)
+        slopes, of_tensors = estimate(passes, sum(gap) / len(gap) if gap and not self._tensors else None)
         parts = unflatten(of_tensors, [knob.tensor for knob in self._tensors])
         for knob, part in zip(self._tensors, parts, strict=True):
             knob.hypergradient = part
@@ -126,7 +126,7 @@ class ImplicitEstimator:
         self._draws, self._reached = state["draws"], state.get("reached", self._reached)
         self._largest = state.get("largest", 0.0)
 
-    def _solve(self, passes: "_Passes", gap: float) -> tuple[Tensor, Tensor]:
+    def _solve(self, passes: "_Passes", gap: float | None) -> tuple[Tensor, Tensor]:
         target = passes.validation_gradient(gap)
 
         def solve(curvature: Curvature) -> tuple[Tensor, Tensor]:
@@ -144,7 +144,7 @@ class ImplicitEstimator:
         solution, of_tensors = passes.with_curvature(solve)
         return -passes.differences(solution), -of_tensors
 
-    def _unroll(self, passes: "_Passes", gap: float) -> tuple[Tensor, Tensor]:
+    def _unroll(self, passes: "_Passes", gap: float | None) -> tuple[Tensor, Tensor]:
         path = [passes.read()]
         rate = 1 / passes.with_curvature(lambda curvature: _largest_eigenvalue(curvature, path[0]))
         for _ in range(self._steps):
@@ -188,10 +188,10 @@ class _Passes:
     def with_curvature(self, use: Callable[[Curvature], T]) -> T:
         return self.objective.with_curvature(self.positions, self.weights, use)
 
-    def validation_gradient(self, gap: float) -> Tensor:
+    def validation_gradient(self, gap: float | None) -> Tensor:
         self.objective.validate(self.weights)
         gradient = self._take()
-        if gap:
+        if gap is not None:
             self.objective.validate_on_training_batch(self.weights)
             gradient.sub_(self._take(), alpha=gap)
         self.objective.average([gradient])

@@ -14,6 +14,8 @@ from .scale import Scale
 Style = Literal["plain", "coupled", "decoupled"]
 # For an optimizer that has yet to find its own rate.
 _USUAL_RATES = {"plain": 0.1, "decoupled": 1e-3}
+# Of the range: the decay that shrinks a weight by about exp(-10) over the run.
+_HARMLESS_IN_SGD = 1 / 30
 
 
 def peak_rate(group: Mapping[str, Any]) -> float:
@@ -114,8 +116,9 @@ class WeightDecay:
                 Knob(_Group(self.optimizer, index), "weight_decay", name=name, range=(0.0, scale.high))
             )
             knobs[-1].scale = scale
-            # A long run under AdamW may well want its author's decay, however strong.
-            knobs[-1].harmless = {"coupled": 0.0, "decoupled": knobs[-1].get()}.get(self.style)
+            # A long run under SGD or AdamW may well want its author's decay, however strong.
+            harmless = max(knobs[-1].get(), scale.high * _HARMLESS_IN_SGD * (self.style == "plain"))
+            knobs[-1].harmless = 0.0 if self.style == "coupled" else harmless
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups

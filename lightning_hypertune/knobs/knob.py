@@ -69,7 +69,7 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        # Set for a weight decay that can stall a model: the value up to which it is taken not to.
+        # Set for an optimizer's weight decay: the value up to which it is taken not to stall a model.
         self.harmless: float | None = None
         self._unbounded: Scale | None = None
 

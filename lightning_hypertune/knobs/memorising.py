@@ -6,6 +6,8 @@ from dataclasses import dataclass
 _MIX = 0.2
 # The first rounds count less: there is little progress yet to compare the gap with.
 _SETTLING = 8
+# A gap is real if it is so many standard errors over so many rounds.
+_SURE, _LEAST_ROUNDS = 4.0, 6
 
 
 @dataclass
@@ -33,3 +35,25 @@ class Memorising:
             return 0.0
         share = self.gap / (self.gap + max(self.first - self.training, 0.0))
         return share**2 * min(1.0, self.count / _SETTLING)
+
+
+@dataclass
+class Repeats:
+    """Finds out that a first epoch repeats its examples, as a loader made for `max_steps` often does.
+
+    Otherwise its batches are as new to the model as the validation batches, and there is no gap.
+    """
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    found: bool = False
+
+    def observe(self, gap: float) -> None:
+        if self.found or not math.isfinite(gap):
+            return
+        self.count, self.total, self.squares = self.count + 1, self.total + gap, self.squares + gap**2
+        if self.count >= _LEAST_ROUNDS:
+            mean = self.total / self.count
+            error = math.sqrt(max(self.squares / self.count - mean**2, 0.0) / (self.count - 1))
+            self.found = mean > _SURE * error

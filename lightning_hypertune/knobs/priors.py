@@ -17,6 +17,8 @@ PULL_BACK = 2.0
 # A regulariser can stall a model above the first share of its usual range, and is likely to above the second.
 _MODERATE, _EXTREME = 0.3, 0.55
 _EXTREME_PULL = 12.0
+# A start above the first share can do lasting harm before the first round, which the second cannot.
+_RUINOUS, _SAFE = 0.7, 0.1
 _MODERATE_SMOOTHING = 0.1
 # A level of memorising, and a gap in nats, that rule out a stalled model.
 _FAR_APART, _LEARNING_GAP = 0.25, 0.2
@@ -62,6 +64,12 @@ class Priors:
     def calibrated(self, signs: Signs) -> NDArray[np.bool_]:
         """The knobs that follow overconfidence, and not their hypergradient."""
         return self._smoothing & (signs.overconfidence is not None)
+
+    def safe_start(self, here: Vector) -> Vector:
+        """The positions to spend the warm-up at."""
+        known = self._dropout | self._augment | self._decay | self._smoothing
+        safe = [knob.scale.position(knob.usual.value(_SAFE)) for knob in self._knobs]
+        return np.where(known & (self._above(here, _RUINOUS) > 0), safe, here)
 
     def on_decay(self, here: Vector, signs: Signs) -> Vector:
         """The part of `pull` that does not wait for a hypergradient, since decay wipes out weights."""

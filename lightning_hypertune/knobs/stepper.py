@@ -34,6 +34,11 @@ class Stepper:
         self._power = np.zeros(len(branches))
         self._count = 0
 
+    def start_safely(self) -> list[float]:
+        """The first positions, with any that are ruinous brought down."""
+        self._start = self._priors.safe_start(self._start)
+        return self._start.tolist()
+
     def step(
         self, positions: Sequence[float], hypergradient: Sequence[float], lr: float, signs: Signs
     ) -> list[float]:

@@ -89,7 +89,8 @@ class Estimator:
             self.response.add_shift(weights, probe)
         objective.validate(weights)
         slope = self._slope(weights)
-        if any(gap):
+        # Also at weights of 0, since the priors read this pass.
+        if gap:
             objective.validate_on_training_batch(weights)
             slope -= slope.new_tensor(gap) * self._slope(weights)
         return slope

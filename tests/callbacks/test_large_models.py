@@ -45,7 +45,7 @@ def test_shifting_in_place_gives_the_run_that_copies_give(options, monkeypatch):
 
 @pytest.mark.parametrize("model", [Wide, Shrinking])
 def test_the_run_stays_intact(model):
-    tuner = STNCallback(lr=0.0)
+    tuner = STNCallback(lr=0.0, every=2)
     assert small.same_weights(small.fit(tuner, model=model), small.fit(model=model))
     assert tuner.rounds > 10
 

@@ -1,4 +1,6 @@
-"""How knobs are proved before the first step, and how many rounds follow."""
+"""How knobs are proved before the first step, where they start, and how rounds are paced."""
+
+import math
 
 import pytest
 import small
@@ -7,9 +9,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader
 
-from lightning_hypertune import STNCallback
+from lightning_hypertune import LearningRateCallback, STNCallback
 from lightning_hypertune.callbacks.pacing import Pacing
+from lightning_hypertune.knobs.memorising import Repeats
 
 
 def stack(depth, block):
@@ -102,6 +106,89 @@ def test_a_step_may_take_batched_gradients_through_a_dropout():
     tuner = STNCallback()
     small.fit(tuner, model=Penalised)
     assert "dropout/net.2" in tuner.values
+
+
+STRONG = {"dropout/net.2": 0.8, "weight_decay": 0.3, "label_smoothing": 0.09}
+
+
+def warm_up_values(*peers, **options):
+    tuner = STNCallback(**options)
+    small.fit(tuner, *peers)
+    return tuner.schedule.at(0), tuner.schedule.at(1)
+
+
+@pytest.mark.parametrize("peers", [[], [LearningRateCallback()]])
+def test_a_ruinous_start_lasts_one_step(peers):
+    first, second = (
+        {name: values[name] for name in STRONG} for values in warm_up_values(*peers, start=STRONG)
+    )
+    assert first == STRONG
+    assert second == pytest.approx(
+        {"dropout/net.2": 0.09, "weight_decay": 1.5e-4, "label_smoothing": 0.01}, rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"start": {"dropout/net.2": 0.6, "weight_decay": 0.01}},
+        {"start": STRONG, "lr": 0.0},
+        {"start": STRONG, "paper": True},
+        {"start": {"dropout/net.2": 0.8}, "freeze": "dropout/*"},
+        {"start": {"dropout/net.2": 0.8}, "bounds": {"dropout/*": (0.8, 0.9)}},
+    ],
+)
+def test_any_other_start_lasts_until_a_round(options):
+    first, second = warm_up_values(**options)
+    assert first == second and first["dropout/net.2"] == options["start"]["dropout/net.2"]
+
+
+def test_sgd_is_spared_a_crushing_decay_unless_it_is_the_authors():
+    def after_one_step(authored, **options):
+        tuner = STNCallback(**options)
+        small.fit(tuner, model=lambda: small.Net(optimizer=torch.optim.SGD, lr=0.5, weight_decay=authored))
+        return tuner.schedule.at(1)["weight_decay"]
+
+    assert after_one_step(0.0, start={"weight_decay": 0.3}) < 0.001
+    assert after_one_step(0.3) == 0.3
+
+
+@pytest.mark.parametrize(
+    ("planned", "epochs", "step", "risk"),
+    [(1000, 1, 999, 0), (1000, 10, 99, 0), (1000, 10, 100, 1), (900, 4.5, 200, 0.5), (None, math.inf, 20, 1)],
+)
+def test_the_gap_counts_only_once_examples_repeat(planned, epochs, step, risk):
+    pacing, repeating = Pacing(planned, False, epochs=epochs), Pacing(planned, False)
+    assert pacing.gap_weights(step, [0.2]) == pytest.approx([risk * repeating.gap_weights(step, [0.2])[0]])
+
+
+def longest_step(data, epochs):
+    tuner = STNCallback("dropout/*", every=10)
+    loaders = DataLoader(data, 16), DataLoader(small.dataset(1, 320), 16)
+    small.fit(tuner, data=loaders, max_epochs=epochs)
+    return torch.tensor(tuner.schedule.columns["dropout/net.2"]).diff().abs().max(), tuner
+
+
+def test_a_run_that_sees_each_example_once_takes_small_steps():
+    once, tuner = longest_step(small.dataset(0, 3200), 1)
+    assert 0 < 2 * once < longest_step(small.dataset(0, 320), 10)[0]
+    assert not tuner.state_dict()["loop"]["repeats"]["found"]
+
+
+def test_one_epoch_that_repeats_its_examples_is_found_out():
+    _, tuner = longest_step(ConcatDataset([small.dataset(0, 32)] * 100), 1)
+    assert tuner.state_dict()["loop"]["repeats"]["found"]
+
+
+def test_a_gap_of_mere_noise_is_rarely_taken_for_repeats():
+    def is_found(gaps):
+        repeats = Repeats()
+        for gap in gaps.tolist():
+            repeats.observe(gap)
+        return repeats.found
+
+    noise = torch.randn(500, 100, generator=torch.Generator().manual_seed(0))
+    assert sum(map(is_found, noise)) < 15 and all(map(is_found, noise + 1))
 
 
 def rounds_in(steps):
