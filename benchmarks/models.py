@@ -42,19 +42,19 @@ class TextCNN(Classifier):
         return self.head(self.dropout(pooled.relu()))
 
 
-def _normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
+def normed(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
     )
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            _normed(inputs, outputs, 3, stride), nn.ReLU(), _normed(outputs, outputs, 3, 1)
+            normed(inputs, outputs, 3, stride), nn.ReLU(), normed(outputs, outputs, 3, 1)
         )
-        self.shortcut = nn.Identity() if stride == 1 else _normed(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if stride == 1 else normed(inputs, outputs, 1, stride)
 
     def forward(self, features: Tensor) -> Tensor:
         return (self.branch(features) + self.shortcut(features)).relu()
@@ -65,7 +65,7 @@ class ResNet(Classifier):
 
     def __init__(self) -> None:
         super().__init__(10, "sgd", 0.1, 5e-4, "cosine")
-        self.features = nn.Sequential(_normed(3, 24, 5, 4), nn.ReLU(), _Block(24, 24, 1), _Block(24, 48, 2))
+        self.features = nn.Sequential(normed(3, 24, 5, 4), nn.ReLU(), Block(24, 24, 1), Block(24, 48, 2))
         self.dropout = nn.Dropout(0.1)
         self.head = nn.Linear(48, 10)
 

@@ -5,6 +5,7 @@ import os
 
 # Set before torch loads, and inherited by the processes that tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
@@ -35,3 +36,11 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpus"):
         if torch.cuda.device_count() < marker.args[0]:
             pytest.skip(f"needs {marker.args[0]} CUDA devices")
+
+
+@pytest.fixture
+def repeatable():
+    """GPU kernels that give the same bits in every run."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

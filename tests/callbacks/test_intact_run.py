@@ -22,7 +22,7 @@ from lightning_hypertune import ImplicitCallback, STNCallback
 def flatten(value, path=""):
     """Yield a comparable copy of each piece of data in a nested value, with its path."""
     if isinstance(value, torch.Tensor):
-        raw = value.detach().flatten().contiguous().view(torch.uint8).numpy()
+        raw = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
         yield path, (value.dtype, tuple(value.shape), zlib.crc32(raw))
     elif isinstance(value, np.ndarray | np.generic):
         yield path, value.tobytes()
@@ -39,6 +39,7 @@ def flatten(value, path=""):
 def random_state():
     return {
         "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         "numpy": np.random.get_state(),
         "python": hash(random.getstate()[1]),
     }
@@ -122,6 +123,14 @@ def assert_intact(case, feature, folder, tuner=None, **options):
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_a_real_module_trains_as_it_would_alone(name, tmp_path):
     assert_intact(zoo.ZOO[name], zoo.Feature(), tmp_path, max_epochs=2 if name.startswith("demo") else 3)
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_a_real_module_trains_on_a_gpu_as_it_would_alone(name, precision, tmp_path, repeatable):
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "max_epochs": 2}
+    assert_intact(zoo.ZOO[name], zoo.Feature(), tmp_path, **options)
 
 
 @pytest.mark.parametrize("name", zoo.FEATURES)

@@ -50,6 +50,14 @@ def test_a_real_module_has_its_knobs_found_and_moved(name):
     assert_tuned(*tune(zoo.ZOO[name], zoo.Feature()), zoo.ZOO[name].knobs)
 
 
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_a_real_module_is_tuned_on_a_gpu(name, precision):
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision}
+    assert_tuned(*tune(zoo.ZOO[name], zoo.Feature(), **options), zoo.ZOO[name].knobs)
+
+
 @pytest.mark.parametrize("name", zoo.FEATURES)
 def test_knobs_move_under_a_trainer_feature(name):
     case = zoo.ZOO["tutorial"]

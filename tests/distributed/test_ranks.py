@@ -206,6 +206,13 @@ def tune_on_gpus(strategy):
     return tuner.values, {name: weight.cpu() for name, weight in weights(trainer).items()}
 
 
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_strategy_tunes_over_nccl(strategy):
+    ((values, _),) = on_ranks(1, tune_on_gpus, strategy, backend="nccl")
+    assert values["dropout/net.2"] != 0.2
+
+
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_two_gpus_agree(strategy):
