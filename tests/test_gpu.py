@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -37,6 +38,10 @@ def convolutional(**options):
     return small.Net(nn.Sequential(*layers, nn.Linear(288, 3)), **options)
 
 
+def linear():
+    return small.Net(nn.Linear(8, 3), torch.optim.AdamW, weight_decay=0.1)
+
+
 def training_loss(trainer):
     return trainer.lightning_module.eval().loss(small.dataset(0).tensors).item()
 
@@ -67,9 +72,11 @@ def waits(*callbacks, **options):
 
 
 @PRECISIONS
-def test_only_a_round_waits_for_the_gpu_and_only_once(precision):
+@pytest.mark.parametrize("fused", [False, True])
+def test_only_a_round_waits_for_the_gpu_and_only_once(fused, precision):
     tuner = STNCallback(every=5, augment="image")
-    steps = waits(tuner, model=convolutional, data=small.loaders(PICTURE), precision=precision)
+    model = partial(convolutional, optimizer=torch.optim.AdamW, fused=fused)
+    steps = waits(tuner, model=model, data=small.loaders(PICTURE), precision=precision)
     assert [step.total() for step in steps if step] == [1] * tuner.rounds, steps
 
 
@@ -95,8 +102,7 @@ def test_a_checkpoint_from_a_gpu_resumes(target, options, tmp_path, repeatable):
 def test_the_gpu_and_the_cpu_tune_a_decay_alike(make):
     tuners = {device: make(["weight_decay"], every=4) for device in (DEVICE, "cpu")}
     for device, tuner in tuners.items():
-        model = lambda: small.Net(nn.Linear(8, 3), torch.optim.AdamW, weight_decay=0.1)  # noqa: E731
-        fit(tuner, model=model, accelerator=device, precision="64-true")
+        fit(tuner, model=linear, accelerator=device, precision="64-true")
     assert tuners["cpu"].values["weight_decay"] != 0.1
     assert tuners[DEVICE].values == pytest.approx(tuners["cpu"].values, rel=1e-6)
 

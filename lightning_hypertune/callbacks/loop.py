@@ -85,9 +85,8 @@ class TuningLoop:
         if not (due or paper):
             return False
         gap = [] if paper else self._pacing.gap_weights(step, self._panel.positions)
-        objective = Round(
-            self._sources, self._panel, batch, batch_idx, step, self.rounds + self.skipped_rounds
-        )
+        number, earlier = self.rounds + self.skipped_rounds, None if paper else self._unread
+        objective = Round(self._sources, self._panel, batch, batch_idx, step, number, earlier)
         with self._sources.passes.session():
             hypergradient = self.estimator.round(
                 Curved(objective, self._options.tensors), self._panel.positions, gap if due else None
@@ -152,9 +151,9 @@ class TuningLoop:
             self._unread = (sums[:, 0] / sums[:, 2]).where(alike, torch.nan)
 
     def _signs(self, round: Round) -> Signs:
-        self.logit_sums = sums = round.logit_sums
-        round.average([round.losses, sums])
-        read = torch.cat([round.losses, sums[0, :2] / sums[0, 2], self._unread]).tolist()
+        if not round.signs:
+            round.read(self._unread[:0])
+        self.logit_sums, read = round.logit_sums, round.signs
         self._memorising.observe(*read[:2])
         self._strain.observe(*read[4:])
         if not self._trainer.current_epoch:

@@ -48,12 +48,16 @@ class Round:
     batch_idx: int
     step: int
     number: int = 0
+    # The three cross-entropies of the round before, if this one's signs are wanted.
+    earlier: Tensor | None = None
 
     def __post_init__(self) -> None:
         # The validation loss on the validation batch and on the training batch, once they are taken.
         self.losses = torch.full((2,), torch.nan, device=self.sources.passes.device)
         # `read_logits` of those two passes, and of the real step that follows.
         self.logit_sums = torch.zeros(3, 3, device=self.sources.passes.device)
+        # Once read: `losses`, the validation batch's cross-entropy and entropy, and `earlier`.
+        self.signs: list[float] = []
 
     def train(self, positions: Sequence[float], weights: Weights) -> None:
         self.train_at(self.panel.values_at(positions), weights)
@@ -104,6 +108,15 @@ class Round:
     def average(self, tensors: Sequence[Tensor]) -> None:
         self.sources.passes.average(tensors)
 
+    def read(self, numbers: Tensor) -> Tensor:
+        if self.earlier is None:
+            return numbers.cpu()
+        sums = self.logit_sums
+        self.average([self.losses, sums])
+        read = torch.cat([numbers, self.losses, sums[0, :2] / sums[0, 2], self.earlier]).cpu()
+        self.signs = read[len(numbers) :].tolist()
+        return read[: len(numbers)]
+
     @property
     def seed(self) -> int:
         return self.sources.seed_of(self.step)
@@ -148,7 +161,7 @@ class Forgiving:
         self.train_linearised = self._guard(round.train_linearised)
         self.validate = self._guard(round.validate)
         self.validate_on_training_batch = self._guard(round.validate_on_training_batch)
-        self.average = round.average
+        self.average, self.read = round.average, round.read
 
     def _guard(self, side_pass: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:

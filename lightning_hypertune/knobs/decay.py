@@ -67,8 +67,10 @@ def decay_style(optimizer: Optimizer) -> Style | None:
 
 
 def _steps_taken(state: Mapping[str, Any], group: Mapping[str, Any]) -> Any:
-    """torch counts for each parameter, and other packages for each group."""
-    return state.get("step", group.get("step", group.get("k")))
+    """torch counts for each parameter, and other packages for each group. None before the first step."""
+    steps = state.get("step", group.get("step", group.get("k")))
+    # A fused optimizer counts on the device, where a test for 0 would wait for it.
+    return steps.clamp(min=1) if isinstance(steps, Tensor) and not steps.is_cpu else steps or None
 
 
 class _Group:
@@ -177,9 +179,10 @@ class WeightDecay:
                 if weight is None or weight.grad is None:
                     continue
                 state = self.optimizer.state.get(parameter, {})
+                steps = _steps_taken(state, group)
                 if self.style != "decoupled":
                     weight.grad.add_(weight, alpha=decay)
-                elif "exp_avg_sq" in state and "betas" in group and (steps := _steps_taken(state, group)):
+                elif "exp_avg_sq" in state and "betas" in group and steps is not None:
                     correction = 1 - group["betas"][1] ** steps
                     if "d0" in group and "d_max" in group:  # Prodigy averages (d * g)^2.
                         correction *= group["d"] ** 2

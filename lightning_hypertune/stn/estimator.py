@@ -58,7 +58,7 @@ class Estimator:
         slopes = [] if gap is None else [self._hypergradient(objective, weights, gap, probe)]
         offset, gradients = self._training_gradient(objective, real, weights, here)
         size, readings = self._join(objective, slopes, gradients)
-        read = torch.cat([*slopes, size]).cpu()
+        read = objective.read(torch.cat([*slopes, size]))
         if not read.isfinite().all():
             return None
 
@@ -92,7 +92,7 @@ class Estimator:
         # Also at weights of 0, since the priors read this pass.
         if gap:
             objective.validate_on_training_batch(weights)
-            slope -= slope.new_tensor(gap) * self._slope(weights)
+            slope -= self.response.sent(torch.tensor(gap, dtype=torch.float64)) * self._slope(weights)
         return slope
 
     def _slope(self, weights: Weights) -> Tensor:
@@ -158,7 +158,7 @@ class Estimator:
     ) -> None:
         credited = here - _ORIGIN if self._method == "stn" else torch.zeros_like(here)
         size = (self.perturbation.scale.square() + credited.square()).mean().sqrt()
-        unit_offset = ((credited + offset) / size).to(next(iter(self.response.layers.values())).gates)
+        unit_offset, credited = map(self.response.sent, ((credited + offset) / size, credited))
         for name, gradient in gradients.items():
             layer, weight = self.response.layers[name], real[name]
             if self._method != "stn":

@@ -41,3 +41,6 @@ class Objective(Protocol):
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes of the run."""
+
+    def read(self, numbers: Tensor) -> Tensor:
+        """A vector on the host. Call it once, after the passes. It is a round's one wait for the device."""

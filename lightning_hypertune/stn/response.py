@@ -74,7 +74,12 @@ class Response:
             self.layers[name].add_shift(self.layers[name].part(shift), offset, averaged=True)
         return shifts
 
+    def sent(self, numbers: Tensor) -> Tensor:
+        """`numbers` as the layers take them. The copy does not wait for the device."""
+        return numbers.to(next(iter(self.layers.values())).gates, non_blocking=True)
+
     def add_shift(self, parts: Mapping[str, Tensor], offset: Tensor) -> None:
+        offset = self.sent(offset)
         for name, part in parts.items():
             self.layers[name].add_shift(part, offset)
 
