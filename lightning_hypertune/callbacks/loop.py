@@ -155,7 +155,8 @@ class TuningLoop:
             round.read(self._unread[:0])
         self.logit_sums, read = round.logit_sums, round.signs
         self._memorising.observe(*read[:2])
-        self._strain.observe(*read[4:])
+        self._strain.observe(*read[4:7])
+        self._strain.observe_share(read[7])
         if not self._trainer.current_epoch:
             self._repeats.observe(read[0] - read[1])
         if self._repeats.found:
@@ -165,7 +166,7 @@ class TuningLoop:
         slack = self._strain.slack(self._pacing.horizon(round.step) / steps_per_epoch(self._trainer))
         if slack is not None and slack > 0:
             slack *= self._pacing.risk(round.step)
-        return Signs(memorising, slack, overconfidence(*read[2:4]), self._strain.gap)
+        return Signs(memorising, slack, overconfidence(*read[2:4]), self._strain.gap, self._strain.at_chance)
 
     def _knob_lr(self, step: int) -> float:
         lr = self._options.lr

@@ -55,8 +55,9 @@ class Round:
         # The validation loss on the validation batch and on the training batch, once they are taken.
         self.losses = torch.full((2,), torch.nan, device=self.sources.passes.device)
         # `read_logits` of those two passes, and of the real step that follows.
-        self.logit_sums = torch.zeros(3, 3, device=self.sources.passes.device)
-        # Once read: `losses`, the validation batch's cross-entropy and entropy, and `earlier`.
+        self.logit_sums = torch.zeros(3, 4, device=self.sources.passes.device)
+        # Once read: `losses`, the validation batch's cross-entropy and entropy, `earlier`, and the
+        # training batch's cross-entropy over a guess's.
         self.signs: list[float] = []
 
     def train(self, positions: Sequence[float], weights: Weights) -> None:
@@ -113,7 +114,8 @@ class Round:
             return numbers.cpu()
         sums = self.logit_sums
         self.average([self.losses, sums])
-        read = torch.cat([numbers, self.losses, sums[0, :2] / sums[0, 2], self.earlier]).cpu()
+        signs = self.losses, sums[0, :2] / sums[0, 2], self.earlier, sums[1, :1] / sums[1, 3]
+        read = torch.cat([numbers, *signs]).cpu()
         self.signs = read[len(numbers) :].tolist()
         return read[: len(numbers)]
 

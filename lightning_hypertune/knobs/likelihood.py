@@ -13,6 +13,8 @@ _GAP_SHARE = 0.3
 # In nats, and as a share of the validation loss.
 _INSURANCE, _INSURED_SHARE = 0.05, 0.12
 _MANY_EPOCHS = 25
+# A model has learned nothing yet above this share of a guess's cross-entropy, and below this gap in nats.
+_NEAR_CHANCE, _NO_GAP = 0.95, 0.02
 # Of more logits than this, every nth position is read.
 _MOST_LOGITS = 2**20
 
@@ -21,7 +23,8 @@ _MOST_LOGITS = 2**20
 def read_logits(
     logits: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = -100
 ) -> Tensor:
-    """Sums over the positions: of the plain cross-entropy, of the predictions' entropy, and of 1.
+    """Sums over the positions: of the plain cross-entropy, of the predictions' entropy, of 1, and of
+    the cross-entropy of a uniform guess.
 
     A position counts as much as the `weight` of its class.
     """
@@ -39,7 +42,8 @@ def read_logits(
         labels = labels * kept
         counted = kept.float() if weight is None else kept * weight.float()[labels]
         surprise = -counted * logs.gather(1, labels[:, None])[:, 0]
-    return torch.stack([surprise, -counted * (logs.exp() * logs).sum(1), counted]).sum(1)
+    entropy, chance = -counted * (logs.exp() * logs).sum(1), counted * math.log(max(1, rows.shape[1]))
+    return torch.stack([surprise, entropy, counted, chance]).sum(1)
 
 
 @dataclass
@@ -49,11 +53,21 @@ class Strain:
     Attributes:
         gap: A validation batch's minus a training batch's, both with every knob off.
         cost: That training batch's in its real step minus its own with every knob off.
+        unlearned: The training batch's with every knob off, as a share of a uniform guess's.
     """
 
     gap: float = 0.0
     cost: float = 0.0
     validation: float = 0.0
+    unlearned: float = 0.0
+
+    @property
+    def at_chance(self) -> bool:
+        return self.unlearned > _NEAR_CHANCE and self.gap < _NO_GAP
+
+    def observe_share(self, unlearned: float) -> None:
+        if math.isfinite(unlearned):
+            self.unlearned += (_MIX if self.unlearned else 1) * (unlearned - self.unlearned)
 
     def observe(self, validation: float, training: float, real: float) -> None:
         if math.isfinite(validation + training + real):

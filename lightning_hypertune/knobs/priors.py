@@ -39,6 +39,7 @@ class Signs:
     slack: float | None = None
     overconfidence: float | None = None
     gap: float = 0.0
+    at_chance: bool = False
 
     @property
     def learning(self) -> float:
@@ -60,6 +61,7 @@ class Priors:
         self._dropout, self._augment = families == "dropout", families == "augment"
         self._smoothing = families == "label_smoothing"
         self._decay = np.array([knob.harmless is not None for knob in knobs], dtype=bool)
+        self._regularising = self._dropout | self._augment | self._decay | self._smoothing
 
     def calibrated(self, signs: Signs) -> NDArray[np.bool_]:
         """The knobs that follow overconfidence, and not their hypergradient."""
@@ -67,9 +69,13 @@ class Priors:
 
     def safe_start(self, here: Vector) -> Vector:
         """The positions to spend the warm-up at."""
-        known = self._dropout | self._augment | self._decay | self._smoothing
-        safe = [knob.scale.position(knob.usual.value(_SAFE)) for knob in self._knobs]
-        return np.where(known & (self._above(here, _RUINOUS) > 0), safe, here)
+        # No decay is harmless under Adam: the least wipes out the weights that a batch does not use.
+        safe = [k.scale.position(k.usual.value(0.0 if k.harmless == 0 else _SAFE)) for k in self._knobs]
+        return np.where(self._regularising & (self._above(here, _RUINOUS) > 0), safe, here)
+
+    def ceiling(self, reached: Vector, signs: Signs) -> Vector:
+        """The highest positions. A model at chance has nothing to regularise, and would be kept there."""
+        return np.where(self._regularising & signs.at_chance, reached, 1.0)
 
     def on_decay(self, here: Vector, signs: Signs) -> Vector:
         """The part of `pull` that does not wait for a hypergradient, since decay wipes out weights."""

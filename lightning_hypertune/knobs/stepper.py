@@ -54,7 +54,8 @@ class Stepper:
             weakness = (1 - np.sqrt(power / (power.max() + 1e-300))) * ~calibrated
             pull = PULL_BACK * weakness * np.maximum(here - self._start, 0) + self._priors.pull(here, signs)
             power = power + _COMMON_POWER * (power.max() - power)
-        return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, 1).tolist()
+        ceiling = self._priors.ceiling(np.maximum(here, self._start), signs)
+        return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, ceiling).tolist()
 
     def state_dict(self) -> dict[str, Any]:
         return {"start": self._start.tolist(), "power": self._power.tolist(), "count": self._count}

@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from lightning_hypertune import LearningRateCallback, STNCallback
 from lightning_hypertune.callbacks.pacing import Pacing
+from lightning_hypertune.knobs.likelihood import Strain
 from lightning_hypertune.knobs.memorising import Repeats
 
 
@@ -124,7 +125,7 @@ def test_a_ruinous_start_lasts_one_step(peers):
     )
     assert first == STRONG
     assert second == pytest.approx(
-        {"dropout/net.2": 0.09, "weight_decay": 1.5e-4, "label_smoothing": 0.01}, rel=0.01
+        {"dropout/net.2": 0.09, "weight_decay": 0.0, "label_smoothing": 0.01}, rel=0.01
     )
 
 
@@ -204,3 +205,29 @@ def rounds_in(steps):
 def test_every_run_has_rounds_enough_to_tune_and_few_enough_to_be_cheap(steps):
     share = 0.11 if steps < 250 else 0.041 if steps < 50_000 else 0.0025
     assert 9 <= rounds_in(steps) <= share * steps
+
+
+def guessing(temperature):
+    """Its logits are divided by `temperature`, so that it stays at chance if that is high."""
+    model = small.Net()
+    model.net.register_forward_hook(lambda net, inputs, logits: logits / temperature)
+    return model
+
+
+@pytest.mark.parametrize(("temperature", "rises"), [(1000.0, False), (1.0, True)])
+def test_regularisers_rise_only_in_a_model_that_has_left_chance(temperature, rises):
+    tuner = STNCallback(every=2)
+    small.fit(tuner, model=lambda: guessing(temperature), max_epochs=25)
+    columns = tuner.schedule.columns
+    assert len(set(columns["dropout/net.2"])) > 1
+    assert any(max(column) > column[0] + 1e-9 for column in columns.values()) == rises
+
+
+@pytest.mark.parametrize(
+    ("share", "gap", "expected"),
+    [(1.0, 0.0, True), (0.9, 0.0, False), (0.97, 0.05, False), (math.nan, 0, False)],
+)
+def test_a_model_that_fits_a_little_but_only_its_training_data_is_not_at_chance(share, gap, expected):
+    strain = Strain(gap=gap)
+    strain.observe_share(share)
+    assert strain.at_chance == expected

@@ -121,7 +121,8 @@ def test_logits_are_read_as_torch_reads_them(shape, soft):
     options = {} if soft or len(shape) == 1 else {"ignore_index": 2}
     counted = target != 2 if options else torch.ones_like(logits.sum(axis), dtype=torch.bool)
     entropy = torch.distributions.Categorical(logits=logits.movedim(axis, -1)).entropy()[counted].sum()
-    expected = F.cross_entropy(logits, target, reduction="sum", **options), entropy, counted.sum()
+    real, guess = (F.cross_entropy(z, target, reduction="sum", **options) for z in (logits, 0 * logits))
+    expected = real, entropy, counted.sum(), guess
     assert read_logits(logits, target, **options).tolist() == pytest.approx(list(map(float, expected)), 1e-5)
 
 
@@ -150,7 +151,7 @@ def test_a_class_of_no_weight_is_read_like_an_ignored_one():
     ],
 )
 def test_masked_and_auxiliary_losses_are_not_taken_for_strain(loss):
-    assert tuned_with(loss) == {"gap": 0, "cost": 0, "validation": 0}
+    assert tuned_with(loss).items() >= {"gap": 0, "cost": 0, "validation": 0}.items()
 
 
 @pytest.mark.parametrize("knobs", ["auto", "dropout/*"])
