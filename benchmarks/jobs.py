@@ -43,7 +43,9 @@ _MOVES_KNOBS = (
     "knobs/penalties.py",
     "knobs/memorising.py",
     "knobs/likelihood.py",
+    "knobs/smoothing.py",
     "implicit/estimator.py",
+    "callbacks/round.py",
     "callbacks/pacing.py",
     "callbacks/loop.py",
 )

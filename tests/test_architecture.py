@@ -9,12 +9,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_hypertune"
 MAY_IMPORT = {
-    "knobs": {"errors"},
-    "stn": {"errors", "knobs"},
-    "implicit": {"errors", "knobs", "stn"},
-    "optim": {"atomic", "errors", "knobs", "stn", "implicit"},
+    "knobs": {"errors", "kernels"},
+    "stn": {"errors", "kernels", "knobs"},
+    "implicit": {"errors", "kernels", "knobs", "stn"},
+    "optim": {"atomic", "errors", "kernels", "knobs", "stn", "implicit"},
     "report": {"atomic", "errors", "knobs"},
-    "callbacks": {"errors", "knobs", "stn", "implicit", "optim", "report", "lightning"},
+    "callbacks": {"errors", "kernels", "knobs", "stn", "implicit", "optim", "report", "lightning"},
     "search": {"errors", "credentials", "packages", "report", "callbacks", "lightning"},
 }
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..implicit.estimator import Curvature
-from ..implicit.hessian import GradientGraph, flatten, twice_differentiable
+from ..implicit.hessian import GradientGraph, flatten
+from ..kernels import twice_differentiable
 from ..knobs.tensor_knob import TensorKnob
 from ..stn.objective import Weights
 from . import internals

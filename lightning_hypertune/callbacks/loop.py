@@ -108,22 +108,24 @@ class TuningLoop:
             for knob in group
         }
         lr = self._knob_lr(step)
-        for tensor_knob in self._options.tensors:
-            tensor_knob.step(lr)
         signs = Signs() if paper else self._signs(objective)
         positions = self._stepper.step(self._panel.positions, hypergradient, lr, signs)
+        # Ranks whose loaders differ in length count epochs differently.
+        lr, positions = self._sources.passes.ranks.gather((lr, positions))[0]
+        for tensor_knob in self._options.tensors:
+            tensor_knob.step(lr)
         self.estimator.follow(self._panel.positions, positions)
         self._panel.move(positions)
         return True
 
-    def leave_ruinous_start(self) -> bool:
-        """Acts once, after the first step. Returns whether a knob has moved."""
+    def leave_ruinous_start(self) -> list[str]:
+        """Acts once, after the first step. Returns the knobs that it has lowered."""
         if not self._is_at_start or self._trainer.global_step == self._last_step:
-            return False
-        self._is_at_start, before = False, self._panel.positions
+            return []
+        self._is_at_start, before = False, self._panel.values
         if not self.rounds:
-            self._panel.move(self._stepper.start_safely())
-        return self._panel.positions != before
+            self._panel.move(self._stepper.start_safely(self._panel.positions))
+        return [name for name, value in self._panel.values.items() if value != before[name]]
 
     def adopt_rate(self, factor: float, settled: bool) -> bool:
         """Fit the range of weight decay to a tuned learning rate. Returns whether rounds may begin."""
@@ -158,7 +160,7 @@ class TuningLoop:
         self._strain.observe(*read[4:7])
         self._strain.observe_share(read[7])
         if not self._trainer.current_epoch:
-            self._repeats.observe(read[0] - read[1])
+            self._repeats.observe(*read[:2])
         if self._repeats.found:
             self._pacing.epochs = math.inf
         # In the first epoch the training batch is as new to the model as the validation batch.

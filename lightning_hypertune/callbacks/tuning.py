@@ -96,8 +96,10 @@ class TuningCallback(HarnessedCallback):
     def _before_step(self, trainer: Trainer, panel: Panel, batch: Any, batch_idx: int) -> None:
         assert self._loop is not None
         began = time.perf_counter()
-        if self._loop.leave_ruinous_start():
+        if lowered := self._loop.leave_ruinous_start():
             self._record(trainer)
+            names = ", ".join(lowered)
+            say(trainer, f"Lowered for the warm-up, as strong enough to stall a model: {names}. See freeze=.")
         if not self._awaits_rate(trainer, self._loop) and self._loop.advance(batch, batch_idx):
             self._record(trainer, self._loop.diagnostics)
         self.rounds, self.skipped_rounds = self._loop.rounds, self._loop.skipped_rounds

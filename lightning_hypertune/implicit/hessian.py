@@ -1,12 +1,9 @@
 """Second derivatives of a training loss, as products with flat vectors."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .autodiff import nodes, unit_cotangent
 
@@ -20,18 +17,6 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = vector.split([tensor.numel() for tensor in like])
     return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, like, strict=True)]
-
-
-@contextmanager
-def twice_differentiable() -> Iterator[None]:
-    """The fused attention and RNN kernels have no second derivative."""
-    # Not their `flags()`, which reads the old TF32 switch, and so raises once `fp32_precision` is set.
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    with ExitStack() as undo, sdpa_kernel(SDPBackend.MATH):
-        for backend in backends:
-            undo.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
-        yield
 
 
 class GradientGraph:

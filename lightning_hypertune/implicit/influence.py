@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import BatchSampler, DataLoader
 
-from .hessian import GradientGraph, flatten, twice_differentiable
+from ..kernels import twice_differentiable
+from .hessian import GradientGraph, flatten
 from .linear_system import require_count
 from .solvers import conjugate_gradient, spectral_radius
 

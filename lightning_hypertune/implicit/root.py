@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..kernels import twice_differentiable
 from .autodiff import nodes
 from .captured import Leaks, Watch, explaining_escapes
 from .derivatives import attach
@@ -103,7 +103,7 @@ def _residual(
     condition: Condition, fixed_point: bool, layout: Layout, theta: Template, x: Tensor, *parameters: Tensor
 ) -> Tensor:
     def evaluate() -> Tree:
-        with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
+        with twice_differentiable():
             return condition(layout.unflatten(x), *theta.fill(parameters))
 
     value = layout.flatten(evaluate(), "The condition's result")

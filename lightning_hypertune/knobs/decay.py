@@ -119,8 +119,8 @@ class WeightDecay:
             )
             knobs[-1].scale = scale
             # A long run under SGD or AdamW may well want its author's decay, however strong.
-            harmless = max(knobs[-1].get(), scale.high * _HARMLESS_IN_SGD * (self.style == "plain"))
-            knobs[-1].harmless = 0.0 if self.style == "coupled" else harmless
+            authored = 0.0 if self.style == "coupled" else knobs[-1].get()
+            knobs[-1].spared = authored, _HARMLESS_IN_SGD * (self.style == "plain")
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups

@@ -1,7 +1,7 @@
 """Finds a model's knobs, and holds what they add to its training step."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -163,11 +163,15 @@ class Harness:
             return batch
         return replace_images(batch, self._image_path, self._augment)
 
-    def forward(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def forward(self) -> Iterator[None]:
         """The context of a step."""
-        for penalty in self._penalties:
-            penalty.seen.clear()
-        return self.calls.active()
+        with ExitStack() as contexts:
+            for penalty in self._penalties:
+                penalty.seen.clear()
+                contexts.enter_context(penalty.kernels())
+            contexts.enter_context(self.calls.active())
+            yield
 
     def penalised(self, loss: Tensor, weight: float = 1.0) -> Tensor:
         """The loss with the penalties on the last forward pass."""

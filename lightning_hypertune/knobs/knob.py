@@ -69,8 +69,9 @@ class Knob:
         if scale not in ("linear", "log"):
             problems.append(f"scale={scale!r} must be 'linear' or 'log'")
         refuse(f"Cannot make the knob {self.name!r}", problems)
-        # Set for an optimizer's weight decay: the value up to which it is taken not to stall a model.
-        self.harmless: float | None = None
+        # Set for an optimizer's weight decay, which is taken not to stall a model up to the larger of
+        # a value and a share of the highest.
+        self.spared: tuple[float, float] | None = None
         self._unbounded: Scale | None = None
 
     def bound(self, scale: Scale) -> None:
@@ -82,6 +83,11 @@ class Knob:
         """The tuner's priors go by this, whatever bounds the user gives."""
         scale = self._unbounded or self.scale
         return scale if scale.log else Scale(0.0, scale.high if scale.high > 0 else 1.0, bend=self.scale.bend)
+
+    @property
+    def harmless(self) -> float | None:
+        """The value that `spared` amounts to in the present range."""
+        return self.spared and max(self.spared[0], self.spared[1] * self.usual.high)
 
     @property
     def kind(self) -> str:

@@ -8,6 +8,8 @@ _MIX = 0.2
 _SETTLING = 8
 # A gap is real if it is so many standard errors over so many rounds.
 _SURE, _LEAST_ROUNDS = 4.0, 6
+# A validation set that is small, or a little harder, has a steady gap too: under this share of its loss.
+_WIDE = 1 / 3
 
 
 @dataclass
@@ -47,13 +49,16 @@ class Repeats:
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
+    validation: float = 0.0
     found: bool = False
 
-    def observe(self, gap: float) -> None:
+    def observe(self, validation: float, training: float) -> None:
+        gap = validation - training
         if self.found or not math.isfinite(gap):
             return
         self.count, self.total, self.squares = self.count + 1, self.total + gap, self.squares + gap**2
+        self.validation += abs(validation)
         if self.count >= _LEAST_ROUNDS:
             mean = self.total / self.count
             error = math.sqrt(max(self.squares / self.count - mean**2, 0.0) / (self.count - 1))
-            self.found = mean > _SURE * error
+            self.found = mean > _SURE * error and self.total > _WIDE * self.validation

@@ -1,13 +1,14 @@
 """Penalties that are added to the training loss on request."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
+from ..kernels import twice_differentiable
 from .added_dropout import layers_of
 from .knob import Knob, Setting
 
@@ -26,6 +27,10 @@ class Penalty(Setting):
     def terms(self) -> Sequence[Tensor]:
         """The penalty is the strength times the sum of these."""
         raise NotImplementedError
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """The context that the forward pass needs."""
+        return nullcontext()
 
     def watching(self, layer: nn.Module) -> bool:
         return bool(self.value) and layer.training and torch.is_grad_enabled()
@@ -93,6 +98,10 @@ class JacobianPenalty(Penalty):
             hooks.enter_context(layer.register_forward_pre_hook(self._note_input))
             hooks.enter_context(layer.register_forward_hook(self._note_output))
         self.knobs = [self.knob("jacobian", 10.0, layer=layer, decades=4) for layer in layers[:1]]
+        self._is_recurrent = bool(layers_of(model, nn.RNNBase))
+
+    def kernels(self) -> AbstractContextManager[None]:
+        return twice_differentiable(recurrent=self._is_recurrent) if self.value else nullcontext()
 
     def _note_input(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.seen or not (self.watching(layer) and args):

@@ -71,7 +71,9 @@ class Priors:
         """The positions to spend the warm-up at."""
         # No decay is harmless under Adam: the least wipes out the weights that a batch does not use.
         safe = [k.scale.position(k.usual.value(0.0 if k.harmless == 0 else _SAFE)) for k in self._knobs]
-        return np.where(self._regularising & (self._above(here, _RUINOUS) > 0), safe, here)
+        # Strengths near the top, such as mixup=1, are common choices in an author's own `Augment`.
+        authored = self._augment & np.array([knob.start is None for knob in self._knobs], dtype=bool)
+        return np.where(self._regularising & ~authored & (self._above(here, _RUINOUS) > 0), safe, here)
 
     def ceiling(self, reached: Vector, signs: Signs) -> Vector:
         """The highest positions. A model at chance has nothing to regularise, and would be kept there."""

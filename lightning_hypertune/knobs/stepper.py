@@ -34,9 +34,9 @@ class Stepper:
         self._power = np.zeros(len(branches))
         self._count = 0
 
-    def start_safely(self) -> list[float]:
-        """The first positions, with any that are ruinous brought down."""
-        self._start = self._priors.safe_start(self._start)
+    def start_safely(self, positions: Sequence[float]) -> list[float]:
+        """Make these the first positions, with any that are ruinous brought down."""
+        self._start = self._priors.safe_start(np.array(positions))
         return self._start.tolist()
 
     def step(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..errors import SetupError
-from ..implicit.hessian import twice_differentiable
+from ..kernels import twice_differentiable
 from .base import Checked, Closure, evaluate, number_problems
 from .controller import Controller
 from .extra_passes import ExtraPasses, RandomState, random_state

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
+
+from ..kernels import twice_differentiable
 
 
 def collapse(dual: Tensor) -> Tensor:
@@ -34,9 +35,7 @@ def forward_mode() -> Iterator[None]:
     """Forward-mode differentiation, on the kernels that support it."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(torch.backends.mkldnn.flags(enabled=False))
-        stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        stack.enter_context(twice_differentiable())
         stack.enter_context(torch.autograd.graph.allow_mutation_on_saved_tensors())
         stack.enter_context(forward_ad.dual_level())
         yield

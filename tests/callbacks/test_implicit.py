@@ -305,6 +305,8 @@ def test_the_new_switch_for_tf32_is_no_obstacle(request):
     before, conv.fp32_precision = conv.fp32_precision, "ieee"
     request.addfinalizer(lambda: setattr(conv, "fp32_precision", before))
     assert weighted_fit(max_epochs=2).lightning_module.shares.std() > 0
+    small.fit(paper := STNCallback(paper=True))
+    assert paper.rounds and not paper.skipped_rounds
     assert torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
 
 

@@ -176,3 +176,27 @@ def test_moving_knobs_do_not_recompile():
     assert len(set(tuner.schedule.columns["dropout/net.2"])) > 10
     # Training and validation, before and after the layers' classes are swapped.
     assert len(graphs) <= 4
+
+
+class States(nn.LSTM):
+    def forward(self, sequence):
+        return super().forward(sequence)[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.TransformerEncoderLayer(8, 1, 8, 0.0, batch_first=True),
+        lambda: States(8, 8, batch_first=True),
+    ],
+    ids=["attention", "lstm"],
+)
+def test_the_jacobian_penalty_passes_through_layers_with_fused_kernels(layer, device):
+    def model():
+        ends = nn.Linear(8, 16), nn.Linear(16, 3)
+        return small.Net(nn.Sequential(ends[0], nn.Unflatten(1, (2, 8)), layer(), nn.Flatten(), ends[1]))
+
+    tuner = STNCallback("jacobian", add="jacobian", start={"jacobian": 0.1})
+    small.fit(tuner, model=model, accelerator=device, devices=1)
+    assert tuner.rounds > 5 and not tuner.skipped_rounds and tuner.values["jacobian"] != 0.1

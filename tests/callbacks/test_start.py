@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader
 
-from lightning_hypertune import LearningRateCallback, STNCallback
+from lightning_hypertune import Augment, LearningRateCallback, STNCallback
 from lightning_hypertune.callbacks.pacing import Pacing
+from lightning_hypertune.knobs.decay import WeightDecay
 from lightning_hypertune.knobs.likelihood import Strain
 from lightning_hypertune.knobs.memorising import Repeats
 
@@ -144,6 +145,23 @@ def test_any_other_start_lasts_until_a_round(options):
     assert first == second and first["dropout/net.2"] == options["start"]["dropout/net.2"]
 
 
+@pytest.mark.parametrize(("start", "after"), [({}, 1.0), ({"augment/mixup": 1.0}, 0.1)])
+def test_an_authors_own_augmentation_is_spared_and_a_lowered_knob_is_named(start, after, capsys):
+    net = nn.Sequential(Augment(mixup=1.0), nn.Flatten(), nn.Linear(48, 3))
+    tuner = STNCallback("augment/*", start=start)
+    small.fit(tuner, model=lambda: small.Net(net), data=small.loaders((3, 4, 4)))
+    assert tuner.schedule.at(1)["augment/mixup"] == pytest.approx(after)
+    assert ("stall a model: augment/mixup" in capsys.readouterr().out) == bool(start)
+
+
+def test_the_decay_that_sgd_is_spared_follows_a_tuned_learning_rate():
+    decay = WeightDecay(torch.optim.SGD(nn.Linear(2, 2).parameters(), 0.3))
+    (knob,), _ = decay.find(1000)
+    assert knob.harmless == pytest.approx(1 / 30)
+    knob.scale = decay.scales([knob], 1000, 100.0)[knob.name]
+    assert knob.harmless == pytest.approx(0.01 / 30)
+
+
 def test_sgd_is_spared_a_crushing_decay_unless_it_is_the_authors():
     def after_one_step(authored, **options):
         tuner = STNCallback(**options)
@@ -181,15 +199,20 @@ def test_one_epoch_that_repeats_its_examples_is_found_out():
     assert tuner.state_dict()["loop"]["repeats"]["found"]
 
 
-def test_a_gap_of_mere_noise_is_rarely_taken_for_repeats():
-    def is_found(gaps):
-        repeats = Repeats()
-        for gap in gaps.tolist():
-            repeats.observe(gap)
-        return repeats.found
+def is_found(gaps):
+    repeats = Repeats()
+    for gap in gaps.tolist():
+        repeats.observe(2.0, 2.0 - gap)
+    return repeats.found
 
+
+def test_a_gap_of_mere_noise_is_rarely_taken_for_repeats():
     noise = torch.randn(500, 100, generator=torch.Generator().manual_seed(0))
     assert sum(map(is_found, noise)) < 15 and all(map(is_found, noise + 1))
+
+
+def test_a_harder_validation_set_is_not_taken_for_repeats():
+    assert not is_found(0.4 + 0.05 * torch.randn(1000, generator=torch.Generator().manual_seed(0)))
 
 
 def rounds_in(steps):

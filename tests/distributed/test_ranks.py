@@ -217,3 +217,16 @@ def test_a_strategy_tunes_over_nccl(strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_two_gpus_agree(strategy):
     assert_equal(*on_ranks(2, tune_on_gpus, strategy, backend="nccl"))
+
+
+def tune_on_loaders_of_unequal_length():
+    tuner, size = STNCallback(every=2), 32 + 128 * parallel.rank()
+    data = DataLoader(small.dataset(parallel.rank(), size), 8), parallel.loaders()[1]
+    options = {"use_distributed_sampler": False, "check_val_every_n_epoch": None, "val_check_interval": 20}
+    fit("ddp", tuner, data=data, max_epochs=-1, max_steps=40, **options)
+    return dict(tuner.schedule.columns)
+
+
+def test_ranks_that_count_epochs_differently_keep_the_same_values():
+    first, second = on_ranks(2, tune_on_loaders_of_unequal_length)
+    assert first == second and len(set(first["dropout/net.2"])) > 5
