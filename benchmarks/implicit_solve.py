@@ -40,7 +40,7 @@ class Problem:
     log_decay: Tensor  # One for each weight; a class's bias takes the mean of its row.
 
     @classmethod
-    def load(cls, folder: Path | None, size: int, decay: float) -> "Problem":
+    def load(cls, folder: Path | None, size: int, decay: float) -> Problem:
         train, val, _ = image_splits(folder, size, size // 5, 1)
         return cls(train, val, torch.full((10, train.inputs.shape[1]), decay).log().requires_grad_())
 

@@ -22,6 +22,7 @@ from .experiment import run
 from .idle_options import check_sections, refuse_stray_keys
 from .mistakes import composing, job_began, message_for
 from .packages import START_UP_LOGGERS
+lazy from .searching import run_search
 
 # Advice that does not apply to data held in memory, or that only Lightning's maintainers can act on.
 IDLE_WARNINGS = (
@@ -137,8 +138,6 @@ def _job(config: DictConfig) -> None:
         if settings["search"]["method"] is None:
             run(settings, folder, multirun=multirun)
         else:
-            from .searching import run_search  # A plain run does without Optuna.
-
             run_search(config, folder, multirun=multirun)
     except Exception as error:
         if (refusal := message_for(error, settings.get("resume"))) is None:

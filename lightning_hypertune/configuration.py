@@ -14,6 +14,8 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from .signatures import signature
+
 SECTIONS = ("model", "data", "tuner", "lr_tuner", "optimizer", "logger", "trainer", "pretraining", "search")
 RATES = ("lr", "learning_rate")
 KEYS = (*SECTIONS, "from_data", "seed", "monitor", "direction", "resume")
@@ -133,16 +135,16 @@ def build(group: str, options: Mapping[str, Any], **arguments: Any) -> Any:
     if not callable(factory):
         raise ConfigError(f"Add {group}._target_=package.module.Class to the command.")
     try:
-        inspect.signature(factory.func).bind(**factory.keywords | arguments)
+        signature(factory.func).bind(**factory.keywords | arguments)
     except TypeError as error:
-        accepted = ", ".join(inspect.signature(factory.func).parameters) or "no arguments"
+        accepted = ", ".join(signature(factory.func).parameters) or "no arguments"
         own = " For your own classes, recipe=custom passes no arguments but yours." * (
             group in ("model", "data")
         )
         raise ConfigError(
             f"Cannot build the {group}, {target}: {error}. It takes: {accepted}.{own}"
         ) from error
-    for name, parameter in inspect.signature(factory.func).parameters.items():
+    for name, parameter in signature(factory.func).parameters.items():
         # Otherwise "no" counts as true, and a mistyped number fails deep inside the fit.
         if isinstance(value := factory.keywords.get(name), str) and (kind := _kind(parameter.annotation)):
             raise ConfigError(f"{group}.{name} must be {kind}, not {value!r}.")

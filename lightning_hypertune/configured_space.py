@@ -1,6 +1,5 @@
 """The space of a search on the command line: as `search.space` writes it, or around the configured values."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from .configuration import RATES, ConfigError, flattened
 from .errors import SetupError
 from .search import Choice, Float, Int
 from .search.space import Parameter
+from .signatures import signature
 
 FIELDS = ("low", "high", "log", "step", "type", "choices", "when")
 WIDTHS = ("width", "hidden", "hidden_size", "hidden_dim", "hidden_units")
@@ -101,8 +101,8 @@ def space_around(settings: Mapping[str, Any]) -> tuple[dict[str, Parameter], dic
 def _arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """The configured arguments of a `_target_`, over the defaults in its signature."""
     try:
-        parameters = inspect.signature(get_object(options["_target_"])).parameters
-    except (ImportError, ValueError, TypeError, KeyError):
+        parameters = signature(get_object(options["_target_"])).parameters
+    except ImportError, ValueError, TypeError, KeyError:
         return dict(options)  # Building it will say what is wrong.
     return {name: parameter.default for name, parameter in parameters.items()} | dict(options)
 

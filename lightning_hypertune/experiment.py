@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning as L
-import wandb
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
+lazy import wandb
 
 from .callbacks import internals
 from .callbacks.ranks import Ranks

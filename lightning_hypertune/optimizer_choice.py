@@ -1,6 +1,5 @@
 """The command line's `optimizer=`: another optimizer for an unedited model, its groups and its schedule."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -18,6 +17,7 @@ from .configuration import ConfigError, build
 from .knobs.decay import decay_style
 from .optim.followed_schedule import FollowedSchedule, peak_rates, scheduled_peaks
 from .optim.kinds import averages
+from .signatures import signature
 
 # Options that say how the model's own set-up carries over. The rest go to the optimizer.
 _SWITCHES = ("schedule", "group_rates", "frozen")
@@ -104,8 +104,8 @@ def _replacement(
 
 def _wraps(target: str) -> bool:
     try:
-        return "base_optimizer" in inspect.signature(get_object(target)).parameters
-    except (ImportError, TypeError, ValueError):  # `build` reports it.
+        return "base_optimizer" in signature(get_object(target)).parameters
+    except ImportError, TypeError, ValueError:  # `build` reports it.
         return False
 
 

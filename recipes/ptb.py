@@ -113,7 +113,7 @@ class PTBData(InMemoryData):
         numbers = {word: number for number, (word, _) in enumerate(common, start=1)}
         excerpts = [text[:limit] for text, limit in zip(texts, self.limits.values(), strict=True)]
         encoded = [torch.tensor([numbers.get(word, 0) for word in text]) for text in excerpts]
-        return Splits(*map(self._windows, encoded, paths, self.limits))
+        return Splits(*map(self._windows, encoded, paths, self.limits, strict=True))
 
     def _windows(self, words: Tensor, path: Path, option: str) -> Rows:
         streams = self.batch_size * (self.trainer.world_size if self.trainer else 1)

@@ -9,12 +9,22 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_hypertune"
 MAY_IMPORT = {
-    "knobs": {"errors", "kernels"},
+    "knobs": {"errors", "kernels", "signatures"},
     "stn": {"errors", "kernels", "knobs"},
     "implicit": {"errors", "kernels", "knobs", "stn"},
     "optim": {"atomic", "errors", "kernels", "knobs", "stn", "implicit"},
     "report": {"atomic", "errors", "knobs"},
-    "callbacks": {"errors", "kernels", "knobs", "stn", "implicit", "optim", "report", "lightning"},
+    "callbacks": {
+        "errors",
+        "kernels",
+        "knobs",
+        "stn",
+        "implicit",
+        "optim",
+        "report",
+        "signatures",
+        "lightning",
+    },
     "search": {"errors", "credentials", "packages", "report", "callbacks", "lightning"},
 }
 

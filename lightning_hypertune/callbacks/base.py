@@ -119,7 +119,7 @@ class KnobCallback(SpawnableCallback):
     def _finish(self, trainer: Trainer, panel: Panel) -> None:
         """Runs after the last step of a fit that ended well."""
 
-    def _peers(self, trainer: Trainer) -> list["KnobCallback"]:
+    def _peers(self, trainer: Trainer) -> list[KnobCallback]:
         others = (other for other in internals.callbacks(trainer) if other is not self)
         return [other for other in others if isinstance(other, KnobCallback)]
 

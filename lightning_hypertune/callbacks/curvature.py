@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +15,11 @@ from ..stn.objective import Weights
 from . import internals
 from .round import Forgiving, Round
 
-T = TypeVar("T")
 Product = Callable[[Tensor], Tensor]
 MixedProduct = Callable[[Tensor], Sequence[Tensor | None]]
 
 
-def with_graph(
+def with_graph[T](
     round: Round,
     positions: Sequence[float],
     weights: Weights,
@@ -98,7 +96,7 @@ class Curved(Forgiving):
         super().__init__(round)
         self._round, self._knobs = round, knobs
 
-    def with_curvature(
+    def with_curvature[T](
         self, positions: Sequence[float], weights: Weights, use: Callable[[Curvature], T]
     ) -> T:
         results: list[T] = []

@@ -12,6 +12,7 @@ from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import CombinedLoader
 
+from ..signatures import signature
 from .batches import twin_of
 from .ranks import starting
 
@@ -51,7 +52,7 @@ def defines(module: object, hook: str) -> bool:
 
 def parameters_of(module: LightningModule, hook: str) -> list[str]:
     """The names of the arguments that a step takes by position."""
-    parameters = inspect.signature(getattr(module, hook)).parameters.values()
+    parameters = signature(getattr(module, hook)).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     open_ended = any(p.kind is p.VAR_POSITIONAL for p in parameters)
     return [*names, "batch", "batch_idx"][: max(2, len(names))] if open_ended else names
@@ -108,7 +109,7 @@ def _caller(class_name: str, method: str) -> dict[str, Any] | None:
     """The local variables of the innermost call of this method that is under way."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == method and is_a(frame.f_locals.get("self"), class_name):
-            return frame.f_locals
+            return dict(frame.f_locals)
     return None
 
 

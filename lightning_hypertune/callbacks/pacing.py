@@ -37,7 +37,7 @@ class Pacing:
     epochs: float = math.inf
 
     @classmethod
-    def of(cls, trainer: Trainer, every: int | None = None) -> "Pacing":
+    def of(cls, trainer: Trainer, every: int | None = None) -> Pacing:
         steps = planned_steps(trainer)
         stoppers = any(is_a(each, "EarlyStopping") or is_a(each, "Timer") for each in callbacks(trainer))
         # 1000 epochs is what Lightning sets when the user gives no limit.

@@ -10,12 +10,11 @@ from ..report.curves import Curves
 from ..report.names import side_key, value_key
 from ..report.schedule import Schedule
 from . import internals
+lazy from ..report import wandb_run
 
 
 def log_start(trainer: Trainer) -> None:
     for logger in _wandb_loggers(trainer):
-        from ..report import wandb_run
-
         wandb_run.use_trainer_step(logger.experiment)
 
 
@@ -28,8 +27,6 @@ def log_round(trainer: Trainer, values: Mapping[str, float], diagnostics: Mappin
 
 def log_result(trainer: Trainer, schedule: Schedule, diagnostics: Curves) -> None:
     for logger in _wandb_loggers(trainer):
-        from ..report import wandb_run
-
         try:
             logger.log_metrics(wandb_run.panels(schedule, diagnostics), step=internals.logger_step(trainer))
             wandb_run.store(logger.experiment, schedule)

@@ -17,7 +17,7 @@ from ..knobs.dropout import find_dropout
 from ..knobs.knob import Knob
 from . import internals
 
-_BY_ADDRESS: WeakValueDictionary[str, "SpawnableCallback"] = WeakValueDictionary()
+_BY_ADDRESS: WeakValueDictionary[str, SpawnableCallback] = WeakValueDictionary()
 
 
 class SpawnableCallback(Callback):
@@ -67,7 +67,7 @@ class SpawnableCallback(Callback):
         for tensor, tuned in zip(self._own_tensors(), settings["tensors"], strict=True):
             tensor.copy_(tuned)
 
-    def _pack(self, module: nn.Module) -> "_Parcel":
+    def _pack(self, module: nn.Module) -> _Parcel:
         # Lightning puts the module's `log` methods on every callback.
         public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
         # The parent reads its pipe only once the children have ended, so a full pipe would block for ever.

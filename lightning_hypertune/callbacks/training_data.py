@@ -95,7 +95,7 @@ def _count(total: int, share: float) -> int:
 
 
 class _AfterSync:
-    def __init__(self, link: "WorkerLink", function: Callable[[Any], Any] | None) -> None:
+    def __init__(self, link: WorkerLink, function: Callable[[Any], Any] | None) -> None:
         self._link, self._function = link, function
 
     def __call__(self, argument: Any) -> Any:

@@ -182,7 +182,7 @@ def block_coordinate(
             raise ValueError(
                 f"The solution must be a tuple or list of {len(proxes)} blocks, one for each prox."
             )
-        moved = map(_descend, x, gradient(x, *theta), steps)
+        moved = map(_descend, x, gradient(x, *theta), steps, strict=True)
         return tuple(
             z if prox is None else prox(z, length, *theta)
             for z, prox, length in zip(moved, proxes, steps, strict=True)

@@ -61,7 +61,7 @@ class Equation:
     def outputs(self, *inputs: Tensor) -> list[Tensor]:
         return [self.residual(*inputs)]
 
-    def at(self, inputs: Sequence[Tensor], chosen: Sequence[int]) -> "Linearisation":
+    def at(self, inputs: Sequence[Tensor], chosen: Sequence[int]) -> Linearisation:
         """The graph of F in x and the chosen parameters. It is built once, and then kept."""
         if self.mapped or self.kept is None or not set(chosen) <= set(self.kept.chosen):
             self.kept = Linearisation(self, inputs, chosen)

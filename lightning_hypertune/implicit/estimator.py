@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,6 @@ _POWER_STEPS = 4
 # Conjugate gradients need the largest eigenvalue only for the damping, so one serves so many rounds.
 _EIGENVALUE_ROUNDS = 8
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Curvature:
@@ -39,7 +37,7 @@ class Curvature:
 
 
 class CurvedObjective(Objective, Protocol):
-    def with_curvature(
+    def with_curvature[T](
         self, positions: Sequence[float], weights: Weights, use: Callable[[Curvature], T]
     ) -> T:
         """Call `use` while the training loss's graph exists. If the pass fails, the products are NaN."""
@@ -126,7 +124,7 @@ class ImplicitEstimator:
         self._draws, self._reached = state["draws"], state.get("reached", self._reached)
         self._largest = state.get("largest", 0.0)
 
-    def _solve(self, passes: "_Passes", gap: float | None) -> tuple[Tensor, Tensor]:
+    def _solve(self, passes: _Passes, gap: float | None) -> tuple[Tensor, Tensor]:
         target = passes.validation_gradient(gap)
 
         def solve(curvature: Curvature) -> tuple[Tensor, Tensor]:
@@ -144,7 +142,7 @@ class ImplicitEstimator:
         solution, of_tensors = passes.with_curvature(solve)
         return -passes.differences(solution), -of_tensors
 
-    def _unroll(self, passes: "_Passes", gap: float | None) -> tuple[Tensor, Tensor]:
+    def _unroll(self, passes: _Passes, gap: float | None) -> tuple[Tensor, Tensor]:
         path = [passes.read()]
         rate = 1 / passes.with_curvature(lambda curvature: _largest_eigenvalue(curvature, path[0]))
         for _ in range(self._steps):
@@ -185,7 +183,7 @@ class _Passes:
         weights = list(self.weights.values())
         torch._foreach_copy_(weights, unflatten(vector, weights))
 
-    def with_curvature(self, use: Callable[[Curvature], T]) -> T:
+    def with_curvature[T](self, use: Callable[[Curvature], T]) -> T:
         return self.objective.with_curvature(self.positions, self.weights, use)
 
     def validation_gradient(self, gap: float | None) -> Tensor:

@@ -108,7 +108,7 @@ def gmres_cycle(
         columns.append([*column, length])
         if length <= eps * math.hypot(*column):
             break
-        null.append(-sum(map(mul, null, column)) / length)
+        null.append(-sum(map(mul, null, column, strict=False)) / length)
         null_size = math.hypot(null_size, null[-1])
         if start / null_size <= max(target, eps * start):
             break

@@ -106,4 +106,6 @@ def as_tensors(tree: Tree, like: Sequence[Tensor]) -> Tree:
 def map_tensors(function: Callable[[Tensor, Tensor], Tensor], tree: Tree, other: Tree) -> Tree:
     """Combine the tensors of two trees of one structure."""
     tensors, template = take_apart(tree)
-    return template.fill(list(map(function, tensors, template.match(other, "A function's result"))))
+    return template.fill(
+        list(map(function, tensors, template.match(other, "A function's result"), strict=True))
+    )

@@ -1,6 +1,5 @@
 """Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..signatures import signature
 from .knob import Knob
 from .scale import Scale
 
@@ -39,7 +39,7 @@ def decay_style(optimizer: Optimizer) -> Style | None:
     # An optimizer that a toy step cannot show it of may say so itself.
     if style := getattr(optimizer, "decay_style", None):
         return style
-    accepted = inspect.signature(type(optimizer)).parameters
+    accepted = signature(type(optimizer)).parameters
     options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     options |= {key: False for key in ("fused", "capturable") if key in options}
     if "lr" in options:

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .schedule import SCHEDULE_FILE, Schedule
+lazy from . import workspace
+lazy from .plot import plot_runs
 
 _RUN = "a run's folder, or a schedule's CSV file"
 
@@ -51,8 +53,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _plot(options: argparse.Namespace) -> str:
-    from .plot import plot_runs
-
     # A pattern such as outputs/digits/* also takes in the runs that failed, or had no tuner.
     bare = [path for path in options.runs if path.is_dir() and not (path / SCHEDULE_FILE).exists()]
     if options.labels or bare == options.runs:
@@ -87,7 +87,6 @@ def _workspace(options: argparse.Namespace) -> str:
     knobs = list(dict.fromkeys(name for path in options.runs for name in Schedule.load(path).names))
     if find_spec("wandb_workspaces") is None:
         raise ValueError("This needs wandb-workspaces. Run: pip install 'lightning-hypertune[workspace]'")
-    from . import workspace
 
     with _asking_wandb(options.project):
         knobs = knobs or workspace.logged_knobs(entity, project)

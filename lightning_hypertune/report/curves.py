@@ -1,7 +1,5 @@
 """Numbers that were observed during a run, such as its losses."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from pathlib import Path

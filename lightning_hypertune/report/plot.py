@@ -1,12 +1,9 @@
 """Figures of one run's schedule, and of several runs'. They need no display, and pyplot does not own them."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,9 +11,7 @@ from matplotlib.lines import Line2D
 
 from . import drawing
 from .names import by_kind
-
-if TYPE_CHECKING:
-    from .schedule import Schedule
+lazy from .schedule import Schedule
 
 _MOST_STACKED = 5
 _MOST_COLUMNS = 5

@@ -1,7 +1,5 @@
 """The values that each knob took during a run."""
 
-from __future__ import annotations
-
 import math
 import operator
 import os
@@ -9,15 +7,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.figure import Figure
 
 from .curves import Curves
 from .names import DISPLACEMENT_SCALE, LR_MULTIPLIER
 from .overrides import to_overrides
 from .schedule_csv import FORMAT_VERSION, RESERVED, read_csv, write_csv
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from .plot import plot_schedule
 
 SCHEDULE_FILE, LOSSES_FILE, OVERRIDES_FILE = "schedule.csv", "losses.csv", "overrides.txt"
 
@@ -191,7 +189,4 @@ class Schedule:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the losses and each kind of knob, and save the figure to `path` if one is given."""
-        # Importing matplotlib is slow, and most runs never plot.
-        from .plot import plot_schedule
-
         return plot_schedule(self, path)

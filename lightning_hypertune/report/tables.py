@@ -12,7 +12,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     if len(rows) == 1:
         return []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
 
 
 def some_names(names: Sequence[str]) -> str:

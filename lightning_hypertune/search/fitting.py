@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import lightning as L
+lazy import wandb
 
 from ..callbacks import internals
 from ..callbacks.recording import say_into
@@ -192,8 +193,6 @@ def _logging(trainer: L.Trainer, hyperparameters: Mapping[str, Any]) -> Iterator
     finally:
         # Lightning leaves the W&B run open, and the next trial would log into it.
         if any(internals.is_a(logger, "WandbLogger") for logger in trainer.loggers):
-            import wandb
-
             wandb.finish(exit_code)
 
 

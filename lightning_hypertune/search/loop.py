@@ -181,7 +181,7 @@ class _Worker:
         except SystemExit as stop:
             # Lightning's answer to Ctrl-C and SIGTERM. Optuna would leave the trial running.
             raise KeyboardInterrupt from stop
-        except (optuna.TrialPruned, SearchError):
+        except optuna.TrialPruned, SearchError:
             raise
         except Exception as error:
             trial.set_user_attr("error", describe(error))

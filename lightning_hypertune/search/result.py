@@ -97,7 +97,7 @@ class SearchResult:
         return _finite({"values": self.values, **scores, "seconds": self.seconds, "search": own})
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any], space: Space) -> "SearchResult":
+    def from_json(cls, content: Mapping[str, Any], space: Space) -> SearchResult:
         own = content["search"]
         return cls(
             **{name: own[name] for name in _PLAIN},

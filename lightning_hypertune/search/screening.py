@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from ..errors import SetupError
 from .features import first_examples, inputs_of, linear_layer
 
-Candidate = TypeVar("Candidate")
 # Ridge penalties, as multiples of the mean eigenvalue of the Gram matrix.
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 
 
 @dataclass(frozen=True)
-class Screening(Generic[Candidate]):
+class Screening[Candidate]:
     """`draws[i]` has a validation score for each draw of candidate i: accuracy, or R² for real targets.
 
     A candidate that raised scores minus infinity, and `errors[i]` says why.
@@ -40,7 +39,7 @@ class Screening(Generic[Candidate]):
         return [candidate for score, candidate in ranked[:count] if score > -torch.inf]
 
 
-def screen(
+def screen[Candidate](
     model: Callable[[Candidate], nn.Module],
     candidates: Sequence[Candidate],
     train: Iterable[Any],

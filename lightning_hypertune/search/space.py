@@ -53,7 +53,8 @@ class Float:
         if self.step is not None:
             steps = round((self.distribution().high - self.low) / self.step)
             return [round(self.low + index * self.step, 12) for index in range(steps + 1)]
-        spaced = (np.geomspace if self.log else np.linspace)(self.low, self.high, count)
+        ends = self.low, self.high
+        spaced = np.geomspace(*ends, count) if self.log else np.linspace(*ends, count)
         return list(dict.fromkeys(self.rounded(point, 12) for point in spaced))
 
     def rounded(self, number: float, digits: int) -> float:

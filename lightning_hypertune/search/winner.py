@@ -20,6 +20,7 @@ from .records import Records
 from .result import SearchResult
 from .space import Space
 from .team import describe
+lazy from .plots import plot_history, plot_importance
 
 _STORED = ("values", "metrics", "test")
 
@@ -117,8 +118,6 @@ def _crown(
 
 
 def _write(result: SearchResult) -> None:
-    from .plots import plot_history, plot_importance  # Loads matplotlib, which no other rank needs.
-
     text = json.dumps(result.to_json(), indent=2, allow_nan=False)
     (result.folder / "result.json").write_text(text + "\n", encoding="utf-8")
     (result.folder / "overrides.txt").write_text(" ".join(result.overrides) + "\n", encoding="utf-8")

@@ -1,15 +1,14 @@
 """What an estimator needs of a training run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 
 Weights = Mapping[str, Tensor]
-Key = TypeVar("Key")
 
 
-class Pieces(dict[Key, Tensor]):
+class Pieces[Key](dict[Key, Tensor]):
     """Weights of which some hold only every nth slice of axis 1, with n in `strides`.
 
     A pass takes the other slices from the model, and gives no gradient for them.

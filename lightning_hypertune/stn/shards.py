@@ -29,7 +29,7 @@ class Rows:
     total: int
 
     @classmethod
-    def of(cls, weight: Tensor) -> "Rows | None":
+    def of(cls, weight: Tensor) -> Rows | None:
         if not isinstance(weight, DTensor):
             return None
         return cls(weight.device_mesh, weight.placements.index(Shard(0)), len(weight))

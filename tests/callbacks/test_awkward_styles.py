@@ -258,3 +258,12 @@ def test_a_model_pickled_during_the_fit_needs_only_torch():
 def test_a_lone_callback_under_the_other_package_names_the_fix():
     with pytest.raises(TypeError, match=r"callbacks=\[STNCallback"):
         pytorch_lightning.Trainer(callbacks=STNCallback(), **small.QUIET)
+
+
+def test_an_optimizer_may_be_annotated_with_names_that_only_a_type_checker_imports():
+    class Annotated(torch.optim.AdamW):
+        def __init__(self, params: ParamsT, lr=0.01, weight_decay=0.1):  # noqa: F821
+            super().__init__(params, lr=lr, weight_decay=weight_decay)
+
+    small.fit(tuner := STNCallback(), model=lambda: small.Net(optimizer=Annotated))
+    assert tuner.values["weight_decay"] != 0.1

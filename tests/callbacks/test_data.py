@@ -88,7 +88,7 @@ class Noisy(Dataset):
         return inputs + self.strength * torch.randn(8), label, self.strength
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_a_dataset_knob_reaches_persistent_workers(context):
     data, real, side = Noisy(), [], []
 

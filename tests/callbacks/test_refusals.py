@@ -13,7 +13,7 @@ def refusal(tuner, model=small.Net, **options):
     before = [parameter.clone() for parameter in made.parameters()]
     with pytest.raises(SetupError) as caught:
         small.fit(tuner, model=lambda: made, **options)
-    assert all(map(torch.equal, before, made.parameters()))
+    assert all(map(torch.equal, before, made.parameters(), strict=True))
     return str(caught.value)
 
 

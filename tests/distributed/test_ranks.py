@@ -21,6 +21,8 @@ from lightning_hypertune.stn.estimator import Estimator
 
 
 def tune_without_noise(strategy, large):
+    # In float32, rounding alone comes to about 1e-5.
+    torch.set_default_dtype(torch.float64)
     seen, real = [], Estimator.round
     Estimator.round = lambda *args: seen.append(real(*args)) or seen[-1]
     # A budget that thins the middle layer.
@@ -40,7 +42,7 @@ def test_two_ranks_give_the_hypergradient_of_one_rank_on_the_joined_batch(strate
     assert_equal(first, second)
     assert len(alone) == 11 and alone[1:].ne(0).all()
     # Hypergradients are small numbers, so the bound is relative to each knob's largest.
-    assert ((first - alone).abs() / alone.abs().amax(0)).max() < 1e-5
+    assert ((first - alone).abs() / alone.abs().amax(0)).max() < 1e-7
 
 
 def tune(strategy, options, trainer_options):

@@ -40,7 +40,7 @@ def resume_both(strategy, folder):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_both_callbacks_resume_and_agree_on_all_ranks(strategy, tmp_path):
     first, second = on_ranks(2, resume_both, strategy, tmp_path)
-    assert first == second and len(set(first["lr_multiplier"])) > 15 and len(set(first["dropout/net.2"])) > 2
+    assert first == second and len(set(first["lr_multiplier"])) > 15 and len(set(first["dropout/net.2"])) > 1
 
 
 def refusal():

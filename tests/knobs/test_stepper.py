@@ -207,7 +207,7 @@ def test_other_decay_waits_for_its_hypergradient(optimizer, authored, options):
 
 def test_noise_in_a_stalled_models_losses_does_not_free_its_decay():
     knob = Knob({"weight_decay": 0.25}, "weight_decay", range=(0, 1), scale="log")
-    knob.harmless = 0.0
+    knob.spared = 0.0, 0.0
     panel = Panel([[knob]])
 
     def moved(signs):

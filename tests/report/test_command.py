@@ -53,6 +53,7 @@ def test_the_workspace_has_a_panel_for_each_knob_on_the_trainers_step(server, ca
     assert (request["entityName"], request["projectName"]) == ("team", "project")
     assert capsys.readouterr().out.startswith("https://wandb.invalid/team/project?nw=")
 
+    assert not sections.pop("Hidden Panels")
     *bars, table = sections.pop("Final values")
     assert [bar["metrics"][0] for bar in bars] == [f"hypertune_final/{ODD}", "hypertune_final/l1"]
     assert "hypertune_panels/values" in json.dumps(table)
