@@ -71,3 +71,41 @@ class ResNet(Classifier):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.dropout(self.features(2 * images - 1).mean((2, 3))))
+
+
+class RowGRU(Classifier):
+    """Reads a 28 x 28 image row by row."""
+
+    def __init__(self) -> None:
+        super().__init__(10, "adam", 5e-3, 0.0, "constant")
+        self.gru = nn.GRU(28, 64, batch_first=True)
+        self.dropout = nn.Dropout(0.2)
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.dropout(self.gru(images.flatten(1, 2))[0][:, -1]))
+
+
+class Mixing(nn.Module):
+    """A residual MLP along the last axis, after which the last two axes change places."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(0.1)
+        self.branch = nn.Sequential(nn.LayerNorm(width), *hidden, nn.Linear(2 * width, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features + self.branch(features)).mT
+
+
+class Mixer(Classifier):
+    """Mixes the 16 patches of a 32 x 32 image, and their channels, in turn (Tolstikhin et al., 2021)."""
+
+    def __init__(self) -> None:
+        super().__init__(10, "adamw", 3e-3, 0.05, "cosine")
+        self.embed = nn.Conv2d(3, 48, 8, 8)
+        self.blocks = nn.Sequential(*map(Mixing, (16, 48, 16, 48)))
+        self.head = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 10))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.blocks(self.embed(2 * images - 1).flatten(2)).mean(2))

@@ -16,7 +16,7 @@ from lightning_hypertune.recipes.sst2 import SST2Data, TextClassifier
 from lightning_hypertune.recipes.tabular import Regressor, TabularData
 from lightning_hypertune.recipes.vision import CNN, MLP, AlexNet
 
-from .models import PatchTransformer, ResNet, TextCNN
+from .models import Mixer, PatchTransformer, ResNet, RowGRU, TextCNN
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,15 @@ TASKS = {
     "fine_tuning": Task(TextClassifier, lambda root: SST2Data(root / "sst2"), 3, trials=12),
     "text": Task(TextCNN, sentences, 12, {"add": ["embedding_dropout"]}),
     "resnet": Task(ResNet, lambda root: CIFAR10Data(root / "cifar10"), 25, IMAGE),
+    "gru": Task(RowGRU, fashion, 30),
+    "mixer": Task(Mixer, lambda root: CIFAR10Data(root / "cifar10"), 25, IMAGE),
+    "concrete": Task(
+        partial(
+            Regressor, 8, widths=(128, 128, 128), optimizer="adamw", weight_decay=0.01, schedule="cosine"
+        ),
+        lambda root: TabularData(root / "uci", file="concrete.txt", batch_size=32),
+        150,
+    ),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("rotation", "noise")},
 }

@@ -65,13 +65,13 @@ def grids() -> dict[str, Iterable[Maker]]:
 def meta_optimizers() -> dict[str, Maker]:
     """Each starts as gradient descent at about an eighth of the best rate."""
     return {
-        "convex GPC": partial(
+        "ConvexGPC, matrix gains": partial(
             ConvexGPC, lr=0.2, controller=Controller(2, gains="matrix", learner="adagrad", lr=10.0)
         ),
-        "deep GPC": partial(
+        "GPC, matrix gains": partial(
             GPC, lr=0.2, normalise=False, controller=Controller(2, gains="matrix", learner="adagrad", lr=6.0)
         ),
-        "deep GPC, scalar gains": partial(
+        "GPC, scalar gains": partial(
             GPC, lr=0.2, normalise=False, controller=Controller(4, learner="adagrad", lr=2.0)
         ),
     }

@@ -175,6 +175,6 @@ def test_meta_regret_falls_on_the_regression_episodes(tmp_path):
     )
     assert json.loads((tmp_path / "regression_episodes.json").read_text()) == results
     assert (tmp_path / "regression_episodes.png").stat().st_size
-    for name in ("convex GPC", "deep GPC"):
+    for name in ("ConvexGPC, matrix gains", "GPC, matrix gains"):
         assert results[f"average regret after 32, {name}"] < results[f"average regret after 8, {name}"]
-    assert results["last cost, deep GPC"] < results["last cost, gradient descent"]
+    assert results["last cost, GPC, matrix gains"] < results["last cost, gradient descent"]
