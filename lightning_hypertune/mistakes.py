@@ -88,6 +88,11 @@ def message_for(error: Exception, resume: object) -> str | None:
         return text + "\nLog it, or add monitor=NAME with one of those." * ("the monitored key" in text)
     if resume is not None and (step := _RESTORING.search(trace)):
         return _of_resuming(resume, kind, text, was_read=step[1] != "resume_start")
+    if isinstance(name := error.__cause__, NameError) and "is_param_in_hook_signature" in trace:
+        return (
+            f"Lightning reads the annotations of your steps, and {name}. Import it outside "
+            "`if TYPE_CHECKING`, or begin that file with `from __future__ import annotations`."
+        )
     if kinds & _BAD_PATHS:
         return f"{text}{place_of(trace)}. Correct the path; a relative one starts at {os.getcwd()}."
     # Lightning rejects some Trainer arguments only once the fit has begun, with a plain ValueError.

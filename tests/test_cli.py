@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import small
 import torch
 import wandb
 from hydra import compose, initialize_config_module
@@ -488,3 +489,13 @@ def test_runs_that_start_in_one_second_have_their_own_folders():
     with initialize_config_module("lightning_hypertune.conf", version_base="1.3"):
         run = compose("config", return_hydra_config=True).hydra.run
     assert "%S_%f" in OmegaConf.to_container(run)["dir"]
+
+
+def test_a_step_whose_annotation_lightning_cannot_read_is_explained():
+    class Annotated(small.Net):
+        def training_step(self, batch: Batch, batch_idx):  # noqa: F821
+            return self.loss(batch)
+
+    with pytest.raises(TypeError) as raised:
+        small.fit(model=Annotated)
+    assert "'Batch' is not defined. Import it" in message_for(raised.value, None)

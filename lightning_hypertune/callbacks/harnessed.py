@@ -18,7 +18,7 @@ from .ranks import starting
 from .recording import RecordingCallback
 from .sharding import Sharding
 from .side_passes import SidePasses
-from .training_data import WorkerLink
+from .workers import WorkerLink
 
 _MOST_ATTEMPTS = 5
 

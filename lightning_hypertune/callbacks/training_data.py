@@ -1,7 +1,6 @@
-"""Changes to the training loader: setting examples aside, and passing knobs on to its workers."""
+"""Sets examples of the training loader aside."""
 
 import copy
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
-    get_worker_info,
 )
 
 from ..errors import SetupError
-from ..knobs.knob import Knob
 from .batches import is_indexed
 
 
@@ -92,45 +89,3 @@ def _count(total: int, share: float) -> int:
     if not 0 < count < total:
         raise SetupError(f"holdout={share} of {total} would leave one side empty; change it, or add data")
     return count
-
-
-class _AfterSync:
-    def __init__(self, link: WorkerLink, function: Callable[[Any], Any] | None) -> None:
-        self._link, self._function = link, function
-
-    def __call__(self, argument: Any) -> Any:
-        # Side passes load batches in the main process, at strengths of their own.
-        if get_worker_info() is not None:
-            self._link.receive()
-        return None if self._function is None else self._function(argument)
-
-
-class WorkerLink:
-    """Loader workers hold their own copy of the dataset, so they read its knobs from shared memory.
-
-    A worker does so when it starts and after each batch. It gets the knobs together with the dataset,
-    whether by fork or by pickle, so they refer to its copy.
-    """
-
-    def __init__(self, knobs: Sequence[Knob]) -> None:
-        self._knobs = knobs
-        self._values = torch.zeros(len(knobs), dtype=torch.float64).share_memory_()
-        self.send()
-
-    def send(self) -> None:
-        self._values.copy_(torch.tensor([knob.get() for knob in self._knobs], dtype=torch.float64))
-
-    def receive(self) -> None:
-        for knob, value in zip(self._knobs, self._values.tolist(), strict=True):
-            knob.set(value)
-
-    def connect(self, loader: Any) -> Any:
-        if not is_indexed(loader):
-            raise SetupError(
-                "A Knob with in_dataset=True needs one DataLoader over a map-style dataset for training, so "
-                "that a batch can be loaded twice; otherwise apply that transform in training_step"
-            )
-        if not loader.num_workers:
-            return loader
-        collate, start = _AfterSync(self, loader.collate_fn), _AfterSync(self, loader.worker_init_fn)
-        return changed(loader, collate_fn=collate, worker_init_fn=start)

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .schedule import SCHEDULE_FILE, Schedule
-lazy from . import workspace
 lazy from .plot import plot_runs
 
 _RUN = "a run's folder, or a schedule's CSV file"
@@ -87,6 +86,7 @@ def _workspace(options: argparse.Namespace) -> str:
     knobs = list(dict.fromkeys(name for path in options.runs for name in Schedule.load(path).names))
     if find_spec("wandb_workspaces") is None:
         raise ValueError("This needs wandb-workspaces. Run: pip install 'lightning-hypertune[workspace]'")
+    from . import workspace  # Not lazy: help() would import it, and fail without the extra.
 
     with _asking_wandb(options.project):
         knobs = knobs or workspace.logged_knobs(entity, project)

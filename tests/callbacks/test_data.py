@@ -1,11 +1,22 @@
 """Where the tuner's data comes from, and knobs that live in a dataset."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import small
 import torch
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from lightning_hypertune import Knob, SetupError, STNCallback
+from lightning_hypertune.callbacks.workers import WorkerLink
 
 # Not on the module, where side passes would roll it back.
 TUNED = set()
@@ -107,6 +118,36 @@ def test_a_dataset_knob_reaches_persistent_workers(context):
     assert real[0] == 0 and max(real) > 0.1
     assert set(real) <= set(tuner.schedule.columns["strength"])
     assert side and all(side)
+
+
+SETTINGS = {"strength": 0.0}
+
+
+def set_strength(value):
+    SETTINGS["strength"] = value
+
+
+@pytest.mark.parametrize(
+    ("target", "travels"),
+    [
+        (lambda data: (data, "strength"), True),
+        (lambda data: (data.settings, "strength"), True),
+        (lambda data: (partial(setattr, data, "strength"),), True),
+        (lambda data: (set_strength,), True),
+        (lambda data: (SETTINGS, "strength"), False),
+        (lambda data: (Noisy(), "strength"), False),
+        (lambda data: (partial(setattr, Noisy(), "strength"),), False),
+        (lambda data: (lambda value: setattr(data, "strength", value),), False),
+    ],
+)
+def test_a_knob_that_would_not_reach_pickled_workers_is_refused(target, travels):
+    data = Noisy()
+    data.settings = {"strength": 0.0}
+    link = WorkerLink([Knob(*target(data), name="noise", start=0.0, range=(0, 2), in_dataset=True)])
+    held = Subset(data, range(8))
+    assert link.connect(DataLoader(held, num_workers=1, multiprocessing_context="fork")).dataset is held
+    with nullcontext() if travels else pytest.raises(SetupError, match="noise is set through a global"):
+        link.connect(DataLoader(held, num_workers=1, multiprocessing_context="forkserver"))
 
 
 def test_a_dataset_knob_that_is_not_marked_so_is_refused():
