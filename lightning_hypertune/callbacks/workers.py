@@ -18,7 +18,7 @@ from .training_data import changed
 
 def _holds(roots: list[object], wanted: object) -> bool:
     """Whether a pickle of `roots` would contain it. Classes, functions and modules travel by name."""
-    seen = set()
+    seen: set[int] = set()
     while roots:
         roots = [each for each in roots if not isinstance(each, type | FunctionType | ModuleType)]
         new = {id(each): each for each in roots if id(each) not in seen}
