@@ -23,7 +23,7 @@ _POINTS = {
 
 def plot(runs: Runs, costs: Costs, path: Path) -> None:
     """A tuner that was not timed is left out."""
-    across = min(3, len(runs))
+    across = min(4, len(runs))
     down = math.ceil(len(runs) / across)
     figure = Figure((4 * across, 2.7 * down + 0.6), dpi=100, layout="constrained")
     legend = {}
