@@ -12,9 +12,9 @@ from .jobs import TUNERS, Job, in_parallel, parser, run_all, schedule_of
 from .search import SAMPLERS, knobs_of, search, stored, winner
 
 # These have no part in choosing the defaults.
-HELD_OUT = ["gru", "mixer", "concrete"]
+HELD_OUT = ["gru", "mixer", "energy"]
 TASKS = ["mlp", "cnn_augment", "lstm", "tabular", "large", "mlp_sgd", "cifar", "transformer"]
-TASKS += ["fine_tuning", "text", "resnet", *HELD_OUT]
+TASKS += ["fine_tuning", "text", "resnet", "concrete", *HELD_OUT]
 CONSTANT_RATE = 0.3
 STRONG = 0.85
 CONTENDERS = ("untuned", "constant", "ramp", *SAMPLERS, *TUNERS, "from_off", "from_strong", "replay", "final")

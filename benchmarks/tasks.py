@@ -87,6 +87,7 @@ TASKS = {
         lambda root: TabularData(root / "uci", file="concrete.txt", batch_size=32),
         150,
     ),
+    "energy": Task(partial(Regressor, 8), lambda root: TabularData(root / "uci", file="energy.txt"), 200),
     "long": Task(partial(MLP, widths=(64, 64)), partial(fashion, train_size=32_000, batch_size=32), 50),
     **{f"corrupted_{name}": corrupted(name) for name in ("rotation", "noise")},
 }

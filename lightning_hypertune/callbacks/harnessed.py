@@ -77,6 +77,9 @@ class HarnessedCallback(RecordingCallback):
         """Where the coming real step's logits are to be read into, if at all."""
         return None
 
+    def _note_loss(self, loss: Tensor) -> None:
+        """Called with each loss that a real step differentiates, before penalties and fp16's scaling."""
+
     def _trainer_problems(self, trainer: Trainer) -> list[str]:
         problems = super()._trainer_problems(trainer)
         if "dataloader_iter" in internals.parameters_of(trainer.lightning_module, "training_step"):
@@ -126,6 +129,7 @@ class HarnessedCallback(RecordingCallback):
                 return real_step(harness.augmented(batch), *args, **kwargs)
 
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            self._note_loss(loss)
             with harness.calls.active():
                 return real_backward(
                     harness.penalised(loss, 1 / trainer.accumulate_grad_batches), *args, **kwargs

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import refuse
 from ..implicit.estimator import CurvedObjective
-from ..knobs.likelihood import Strain, overconfidence
+from ..knobs.likelihood import Strain, as_cross_entropies, overconfidence
 from ..knobs.memorising import Memorising, Repeats
 from ..knobs.panel import Panel
 from ..knobs.priors import Signs
@@ -64,8 +64,10 @@ class TuningLoop:
         self.diagnostics: dict[str, float] = {}
         self._stepper = Stepper(panel, steadied=not options.paper)
         self._memorising, self._repeats, self._strain = Memorising(), Repeats(), Strain()
-        # Those of a round whose real step is under way.
-        self.logit_sums: Tensor | None = None
+        # The round whose real step is under way, and the loss of that step.
+        self.open_round: Round | None = None
+        self.real_loss: Tensor | None = None
+        self._is_other_loss = False
         # The last round's three cross-entropies. They come off the device with the next round's numbers.
         self._unread = torch.full((3,), torch.nan, device=sources.passes.device)
         self.rounds = 0
@@ -85,6 +87,9 @@ class TuningLoop:
         if not (due or paper):
             return False
         gap = [] if paper else self._pacing.gap_weights(step, self._panel.positions)
+        if self._is_other_loss and self._strain.validation:
+            # The budget guards against memorising. With the gap term too, regressions get too much noise.
+            gap = [0.0] * len(gap)
         number, earlier = self.rounds + self.skipped_rounds, None if paper else self._unread
         objective = Round(self._sources, self._panel, batch, batch_idx, step, number, earlier)
         with self._sources.passes.session():
@@ -145,8 +150,18 @@ class TuningLoop:
         return True
 
     def after_real_step(self) -> None:
-        sums, self.logit_sums = self.logit_sums, None
-        if sums is not None:
+        round, real, self.open_round, self.real_loss = self.open_round, self.real_loss, None, None
+        if round is None:
+            return
+        if round.quiet_loss is not None:
+            pair = torch.full_like(round.losses, torch.nan)
+            if real is not None:
+                pair[0], pair[1] = round.quiet_loss, real * self._trainer.accumulate_grad_batches
+            self._sources.passes.average([pair])
+            usual = self._memorising.training + self._memorising.gap
+            self._unread = as_cross_entropies(round.losses, pair[0], pair[1], usual)
+        else:
+            sums = round.logit_sums
             self._sources.passes.average([sums[2]])
             # A step with a further cross-entropy, as of an auxiliary head, cannot be compared.
             alike = torch.isclose(sums[1, 2], sums[2, 2], rtol=1e-3)
@@ -155,7 +170,8 @@ class TuningLoop:
     def _signs(self, round: Round) -> Signs:
         if not round.signs:
             round.read(self._unread[:0])
-        self.logit_sums, read = round.logit_sums, round.signs
+        self.open_round, read = round, round.signs
+        self._is_other_loss = round.quiet_loss is not None
         self._memorising.observe(*read[:2])
         self._strain.observe(*read[4:7])
         self._strain.observe_share(read[7])
@@ -193,6 +209,7 @@ class TuningLoop:
             "memorising": asdict(self._memorising),
             "repeats": asdict(self._repeats),
             "strain": asdict(self._strain),
+            "is_other_loss": self._is_other_loss,
             "cross_entropies": self._unread.tolist(),
             "stepper": self._stepper.state_dict(),
             **{name.lstrip("_"): getattr(self, name) for name in _COUNTERS},
@@ -241,6 +258,7 @@ class TuningLoop:
         if self._repeats.found:
             self._pacing.epochs = math.inf
         self._strain = Strain(**state.get("strain", {}))
+        self._is_other_loss = state.get("is_other_loss", False)
         self._unread = self._unread.new_tensor(state.get("cross_entropies", self._unread.tolist()))
         for name in _COUNTERS:
             setattr(self, name, state[name.lstrip("_")])

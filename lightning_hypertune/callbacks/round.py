@@ -56,6 +56,8 @@ class Round:
         self.losses = torch.full((2,), torch.nan, device=self.sources.passes.device)
         # `read_logits` of those two passes, and of the real step that follows.
         self.logit_sums = torch.zeros(3, 4, device=self.sources.passes.device)
+        # Where there is no cross-entropy to read: that batch's training loss with every knob off.
+        self.quiet_loss: Tensor | None = None
         # Once read: `losses`, the validation batch's cross-entropy and entropy, `earlier`, and the
         # training batch's cross-entropy over a guess's.
         self.signs: list[float] = []
@@ -103,8 +105,13 @@ class Round:
             self._evaluate(0, batch, sources.loss, weights)
 
     def validate_on_training_batch(self, weights: Weights) -> None:
+        passes = self.sources.passes
         with self.panel.held_at(self.panel.values_off):
-            self._evaluate(1, self.training_batch(), self.sources.loss_on_training_batch, weights)
+            batch = self.training_batch()
+            self._evaluate(1, batch, self.sources.loss_on_training_batch, weights)
+            is_noisy = any(knob.family in ("dropout", "augment") for knob in self.panel.knobs.values())
+            if is_noisy and self.earlier is not None and not passes.harness.calls.has_read:
+                self.quiet_loss = passes.training_loss(batch, self.batch_idx, self.by_id(weights), self.seed)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         self.sources.passes.average(tensors)

@@ -142,6 +142,18 @@ class SidePasses:
             batch = self.harness.augmented(self.sandbox.protect(batch))
             self._training_step(batch, batch_idx, lambda loss: finish_loss(self.harness.penalised(loss)))
 
+    def training_loss(self, batch: Any, batch_idx: int, stand_ins: StandIns, seed: int) -> Tensor | None:
+        """The first loss that `train` would differentiate, without its backward pass."""
+        found: list[Tensor] = []
+
+        def note(loss: Tensor) -> Tensor:
+            found.append(loss.detach())
+            raise _Done
+
+        with suppress(_Done):
+            self.train(batch, batch_idx, stand_ins, seed, finish_loss=note)
+        return found[0] if found else None
+
     def evaluate(
         self, batch: Any, source: LossSource, stand_ins: StandIns, seed: int, *, on_device: bool = False
     ) -> StepResult:

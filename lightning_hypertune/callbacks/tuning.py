@@ -113,7 +113,11 @@ class TuningCallback(HarnessedCallback):
             self._loop.after_real_step()
 
     def _logit_sums(self) -> Tensor | None:
-        return None if self._loop is None or self._loop.logit_sums is None else self._loop.logit_sums[2]
+        return self._loop.open_round.logit_sums[2] if self._loop and self._loop.open_round else None
+
+    def _note_loss(self, loss: Tensor) -> None:
+        if self._loop and self._loop.open_round and self._loop.real_loss is None:
+            self._loop.real_loss = loss.detach()
 
     def _awaits_rate(self, trainer: Trainer, loop: TuningLoop) -> bool:
         """Beside a `LearningRateCallback`, rounds begin once there is a rate to tune the knobs for."""

@@ -54,12 +54,13 @@ def _is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def _read(sums: Tensor, input: Tensor, target: Tensor, **options: Any) -> None:
+def _read(sums: Tensor, input: Tensor, target: Tensor, **options: Any) -> bool:
     # The caller of an unreduced loss may mask it.
     reduced = options.get("reduction") != "none" and options.get("reduce") is not False
-    if reduced and _is_ordinary(input):
+    if is_readable := reduced and _is_ordinary(input):
         read = read_logits(input.detach(), target, options.get("weight"), options.get("ignore_index", -100))
         sums += read.to(sums.device)
+    return is_readable
 
 
 @dataclass
@@ -103,6 +104,8 @@ class FunctionalCalls:
         self.skipped: dict[str, str] = {}
         self._recording = False
         self._sums: Tensor | None = None
+        # Whether the latest `reading` read anything.
+        self.has_read = False
         self._rates_of_attributes: Collection[float] = ()
         # Those of them whose dropout passed a gradient on, in the recorded step.
         self.felt_rates: set[float] = set()
@@ -136,7 +139,7 @@ class FunctionalCalls:
     @contextmanager
     def reading(self, sums: Tensor) -> Iterator[None]:
         """Add `read_logits` of each cross-entropy to `sums`. Compiled code is not read."""
-        self._sums = sums
+        self._sums, self.has_read = sums, False
         try:
             yield
         finally:
@@ -237,7 +240,7 @@ class FunctionalCalls:
             kwargs.update(zip(_CROSS_ENTROPY_ARGUMENTS, args, strict=False))
             given = kwargs.pop("label_smoothing", 0.0)
             if not torch.compiler.is_compiling() and self._sums is not None:
-                _read(self._sums, **kwargs)
+                self.has_read |= _read(self._sums, **kwargs)
             if self._recording and (self._smoothing is None or given > self._smoothing.authored):
                 self._smoothing = Smoothing(float(given), self._device)
             if self._recording and not given and kwargs["input"].min() < -1e3:

@@ -13,6 +13,8 @@ _GAP_SHARE = 0.3
 # In nats, and as a share of the validation loss.
 _INSURANCE, _INSURED_SHARE = 0.05, 0.12
 _MANY_EPOCHS = 25
+# What the validation loss counts as, where it is not a cross-entropy.
+_USUAL_NATS = 0.4
 # A model has learned nothing yet above this share of a guess's cross-entropy, and below this gap in nats.
 _NEAR_CHANCE, _NO_GAP = 0.95, 0.02
 # Of more logits than this, every nth position is read.
@@ -44,6 +46,19 @@ def read_logits(
         surprise = -counted * logs.gather(1, labels[:, None])[:, 0]
     entropy, chance = -counted * (logs.exp() * logs).sum(1), counted * math.log(max(1, rows.shape[1]))
     return torch.stack([surprise, entropy, counted, chance]).sum(1)
+
+
+def as_cross_entropies(losses: Tensor, quiet: Tensor, real: Tensor, usual: float) -> Tensor:
+    """What `Strain.observe` takes, from losses in any unit. NaN unless all are positive.
+
+    Args:
+        losses: The validation loss of a validation batch and of a training batch, with every knob off.
+        quiet: The latter batch's training loss, which may be another function, with every knob off.
+        real: The same in its real step.
+        usual: A running mean of the validation loss.
+    """
+    three = torch.cat([losses, losses[1:] * real / quiet])
+    return (three * _USUAL_NATS / usual).where((three.min() > 0) & (quiet > 0) & (usual > 0), torch.nan)
 
 
 @dataclass

@@ -141,16 +141,12 @@ def test_a_class_of_no_weight_is_read_like_an_ignored_one():
     assert ignored["gap"] and weighted == pytest.approx(ignored, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda logits, y, _: (F.cross_entropy(logits, y, reduction="none") * (y > 0)).mean(),
-        lambda logits, y, training: (
-            F.cross_entropy(logits, y) + (0 * F.cross_entropy(torch.zeros(len(y), 99), y) if training else 0)
-        ),
-    ],
-)
-def test_masked_and_auxiliary_losses_are_not_taken_for_strain(loss):
+def test_an_auxiliary_loss_is_not_taken_for_strain():
+    def loss(logits, y, training):
+        return F.cross_entropy(logits, y) + (
+            0 * F.cross_entropy(torch.zeros(len(y), 99), y) if training else 0
+        )
+
     assert tuned_with(loss).items() >= {"gap": 0, "cost": 0, "validation": 0}.items()
 
 
