@@ -38,9 +38,9 @@ def _summary(by_seed: Mapping[int, Result], key: str) -> str:
     scores = [result[key] for result in by_seed.values() if result[key] is not None]
     if not scores:
         return ""
-    return f"{mean(scores):.3f}" + (
-        f" ± {_error(scores):.3f}" if key == "test_loss" and len(scores) > 1 else ""
-    )
+    form = ".3f" if mean(scores) >= 0.2 else ".4f"
+    error = f" ± {_error(scores):{form}}" if key == "test_loss" and len(scores) > 1 else ""
+    return f"{mean(scores):{form}}{error}"
 
 
 def print_scores(runs: Runs, contenders: Sequence[str]) -> None:
