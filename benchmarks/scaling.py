@@ -2,7 +2,7 @@
 
 Every fit has a process of its own, so its peak includes the tuner's trial passes. They take turns as in
 `cost`. The model is a residual MLP under Adam, on random data in batches of 32, so that activations take
-little memory. Rounds come every 15 steps, which is the densest default in a run of 300 steps or more.
+little memory. Rounds come every 15 steps, which is denser than the default in a run of over 150 steps.
 """
 
 import argparse
