@@ -85,7 +85,7 @@ def test_without_schedules_the_knobs_come_from_the_projects_runs(server):
     ("arguments", "labels"), [("x/a y/b/schedule.csv", ["x/a", "y/b"]), ("x/a y/b --labels p q", ["p", "q"])]
 )
 def test_saved_runs_are_overlaid_with_their_losses(arguments, labels, tmp_path):
-    with mock.patch.object(plot, "plot_runs", wraps=plot.plot_runs) as plot_runs:
+    with mock.patch("lightning_hypertune.report.command.plot_runs", wraps=plot.plot_runs) as plot_runs:
         main(["plot", *arguments.split(), "-o", "new/both.svg"])
     runs = plot_runs.call_args.args[0]
     assert list(runs) == labels and all(run.losses == {"validation": {5: 0.5}} for run in runs.values())
