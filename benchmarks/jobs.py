@@ -36,6 +36,7 @@ _MOVES_KNOBS = (
     "stn/*.py",
     "knobs/stepper.py",
     "knobs/priors.py",
+    "knobs/pace.py",
     "knobs/decay.py",
     "knobs/knob.py",
     "knobs/scale.py",

@@ -12,6 +12,7 @@ from ..errors import refuse
 from ..implicit.estimator import CurvedObjective
 from ..knobs.likelihood import Strain, as_cross_entropies, overconfidence
 from ..knobs.memorising import Memorising, Repeats
+from ..knobs.pace import paces
 from ..knobs.panel import Panel
 from ..knobs.priors import Signs
 from ..knobs.scale import Scale
@@ -62,7 +63,11 @@ class TuningLoop:
         self._trainer = trainer = sources.passes.trainer
         self.estimator = estimator
         self.diagnostics: dict[str, float] = {}
-        self._stepper = Stepper(panel, steadied=not options.paper)
+        # What a rank has seen can depend on its batch.
+        passes = sources.passes
+        own = None if options.paper else paces(panel.groups, classifies=passes.harness.classifies)
+        self._paces = passes.ranks.gather(own)[0]
+        self._stepper = Stepper(panel, self._paces, steadied=not options.paper)
         self._memorising, self._repeats, self._strain = Memorising(), Repeats(), Strain()
         # The round whose real step is under way, and the loss of that step.
         self.open_round: Round | None = None
@@ -146,7 +151,7 @@ class TuningLoop:
                 for knob in group:
                     knob.scale = ranges[knob.name]
                 panel.positions[index] = group[0].scale.position(group[0].get())
-        self._stepper = Stepper(panel, steadied=not self._options.paper)
+        self._stepper = Stepper(panel, self._paces, steadied=not self._options.paper)
         return True
 
     def after_real_step(self) -> None:
@@ -183,7 +188,8 @@ class TuningLoop:
         memorising = self._memorising.level if self._trainer.current_epoch or self._repeats.found else 0.0
         slack = self._strain.slack(self._pacing.horizon(round.step) / steps_per_epoch(self._trainer))
         if slack is not None and slack > 0:
-            slack *= self._pacing.risk(round.step)
+            # In a regression the hypergradient finds the noise that helps, and any more does harm.
+            slack *= self._pacing.risk(round.step) * self._sources.passes.harness.classifies
         return Signs(memorising, slack, overconfidence(*read[2:4]), self._strain.gap, self._strain.at_chance)
 
     def _knob_lr(self, step: int) -> float:

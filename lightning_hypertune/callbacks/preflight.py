@@ -93,7 +93,7 @@ class Preflight:
     def _offer_knobs(self, steps: int) -> list[Knob]:
         passes, options = self._sources.passes, self._options
         harness = passes.harness
-        harness.find(lambda: passes.train(*self._batch, passes.copies(), 0), steps)
+        harness.find(lambda note: passes.train(*self._batch, passes.copies(), 0, finish_loss=note), steps)
         harness.add_regularisers(options.add, as_published=options.moves_knobs)
         harness.add_augmentations(options.augment, self._batch[0])
         self._problems += harness.problems

@@ -72,7 +72,10 @@ class ScheduleReplay(HarnessedCallback):
         pacing = Pacing.of(trainer)
         sources = Sources(passes, 0)
         with passes.trial():
-            harness.find(lambda: passes.train(batch, batch_idx, passes.copies(), 0), pacing.horizon(0))
+            harness.find(
+                lambda note: passes.train(batch, batch_idx, passes.copies(), 0, finish_loss=note),
+                pacing.horizon(0),
+            )
             present = {knob.name.lower() for knob in (*harness.found, *self._own_knobs)}
             absent = [name for name in names if name.lower() not in present]
             kinds = {

@@ -1,6 +1,6 @@
 """Weight decay in the optimizer: its knobs, and the gradient that it amounts to."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -95,15 +95,15 @@ class WeightDecay:
         self._has_option = all("weight_decay" in group for group in optimizer.param_groups)
         self.style = decay_style(optimizer) if self._has_option else None
 
-    def find(self, steps: int, sparse: Collection[Tensor] = ()) -> tuple[list[Knob], dict[str, str]]:
+    def find(self, steps: int, embeddings: Iterable[Any] = ()) -> tuple[list[Knob], dict[str, str]]:
         """The knobs for a run of about `steps` steps, and the groups left out, with reasons."""
         if self.style is None:
             fault = "could not be shown to use its" if self._has_option else "has no"
             return [], {"weight_decay": f"{type(self.optimizer).__name__} {fault} weight_decay option"}
         groups = dict(enumerate(self.optimizer.param_groups))
         training = {i: g for i, g in groups.items() if any(p.requires_grad for p in g["params"])}
-        sparse_ids = {id(weight) for weight in sparse}
-        barred = [i for i, g in training.items() if any(id(p) in sparse_ids for p in g["params"])]
+        is_sparse = {id(layer.weight): layer.sparse for layer in embeddings if layer.weight.requires_grad}
+        barred = [i for i, g in training.items() if any(is_sparse.get(id(p)) for p in g["params"])]
         # An author who decays some groups has chosen to spare the rest. One who decays none has not chosen.
         tuned = (
             [i for i, group in training.items() if group["weight_decay"] > 0]
@@ -121,6 +121,8 @@ class WeightDecay:
             # A long run under SGD or AdamW may well want its author's decay, however strong.
             authored = 0.0 if self.style == "coupled" else knobs[-1].get()
             knobs[-1].spared = authored, _HARMLESS_IN_SGD * (self.style == "plain")
+            has_rows = any(id(p) in is_sparse for p in groups[index]["params"])
+            knobs[-1].wipes_rows = has_rows and self.style == "coupled"
         skipped = {
             f"weight_decay/{index}": "a no-decay group stays at zero" if index in training else "frozen group"
             for index in groups

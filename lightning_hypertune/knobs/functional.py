@@ -5,6 +5,7 @@ tax every other operation too, and is off while activation checkpointing recompu
 """
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .dropout import HIGHEST_RATE, for_attention
-from .knob import Knob, Setting
+from .knob import DropoutCall, Knob, Setting
 from .likelihood import read_logits
+from .pace import units_of
 from .smoothing import CROSS_ENTROPY, Smoothing
 
 HIGHEST_SMOOTHING = 0.1
@@ -109,6 +111,8 @@ class FunctionalCalls:
         self._rates_of_attributes: Collection[float] = ()
         # Those of them whose dropout passed a gradient on, in the recorded step.
         self.felt_rates: set[float] = set()
+        # The recorded step's dropouts, by an attribute's rate or a site's name.
+        self.dropouts: dict[float | str, DropoutCall] = {}
 
         wrappers = {id(function): self._wrap_dropout(function) for function in _DROPOUTS}
         wrappers[id(_ATTENTION)] = self._wrap_attention()
@@ -179,7 +183,9 @@ class FunctionalCalls:
         def dropout(input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
             if torch.compiler.is_compiling():
                 return function(input, p, *args, **kwargs)
-            output = function(input, self._rate(sys._getframe(1), p), *args, **kwargs)
+            is_seen = self._recording and not input.is_nested
+            units = units_of(function.__name__, input.shape) if is_seen else math.inf
+            output = function(input, self._rate(sys._getframe(1), p, units), *args, **kwargs)
             training = args[0] if args else kwargs.get("training", trains_by_default)
             return self._watched(output, p) if training else output
 
@@ -198,7 +204,7 @@ class FunctionalCalls:
             # A rate of 0 may well mean eval mode, and lets torch use faster kernels.
             if not dropout_p or torch.compiler.is_compiling():
                 return _ATTENTION(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-            rate = self._rate(sys._getframe(1), dropout_p, on_attention=True)
+            rate = self._rate(sys._getframe(1), dropout_p, math.inf, on_attention=True)
             return self._watched(_ATTENTION(query, key, value, attn_mask, rate, *args, **kwargs), dropout_p)
 
         return attention
@@ -213,7 +219,9 @@ class FunctionalCalls:
             output.register_hook(note)
         return output
 
-    def _rate(self, caller: FrameType, rate: float, *, on_attention: bool = False) -> float:
+    def _rate(self, caller: FrameType, rate: float, units: float, *, on_attention: bool = False) -> float:
+        if self._recording and rate in self._rates_of_attributes:
+            self._note_call(rate, units)
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
             return rate
         layer = caller.f_locals.get("self")
@@ -229,8 +237,14 @@ class FunctionalCalls:
                 name, rate, Setting(float(rate)), layer, in_compiled_code(), on_attention
             )
         site = self._sites.get(key)
+        if self._recording and site is not None:
+            self._note_call(site.name, units)
         # A caller that passes another rate than it did at first follows a schedule of its own.
         return site.rate.value if site is not None and rate == site.authored else rate
+
+    def _note_call(self, key: float | str, units: float) -> None:
+        first = self.dropouts.get(key, DropoutCall(len(self.dropouts), units))
+        self.dropouts[key] = DropoutCall(first.place, min(first.units, units))
 
     def _wrap_cross_entropy(self) -> Callable[..., Tensor]:
         def cross_entropy(*args: Any, **kwargs: Any) -> Tensor:

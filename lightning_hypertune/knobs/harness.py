@@ -1,5 +1,6 @@
 """Finds a model's knobs, and holds what they add to its training step."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from .decay import WeightDecay
 from .dropout import SwappedDropout, find_dropout
 from .functional import FunctionalCalls, in_compiled_code
 from .knob import Knob
+from .likelihood import is_of_classes
 from .panel import Panel
 from .penalties import ActivationPenalty, JacobianPenalty, L1Penalty, Penalty, TemporalPenalty
 
@@ -58,6 +60,7 @@ class Harness:
         requested: The knobs of added regularisers and augmentations.
         skipped: Why a knob cannot be offered, by its name.
         problems: Requests that cannot be met.
+        classifies: Whether the training loss is a likelihood of classes.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Harness:
         self.requested: list[Knob] = []
         self.skipped: dict[str, str] = {}
         self.problems: list[str] = []
+        self.classifies = False
         self.calls = FunctionalCalls(model, device)
         self.decay = WeightDecay(optimizer)
         self._model = model
@@ -78,8 +82,11 @@ class Harness:
         self._image_path: Path = ()
         self._compiled_layers: set[nn.Module] = set()
 
-    def find(self, run_step: Callable[[], object], steps: int) -> None:
-        """Look at the model and the optimizer, and watch one training step, which `run_step` runs."""
+    def find(self, run_step: Callable[[Callable[[Tensor], Tensor]], object], steps: int) -> None:
+        """Look at the model and the optimizer, and watch one training step.
+
+        `run_step` runs it, and passes its loss through the function that it is given.
+        """
         rates = Panel([[knob] for knob in find_dropout(self._model)])
         # Unlikely rates show which dropout calls take theirs from an attribute.
         marks = {name: 0.1 + 1e-7 * (index + 1) for index, name in enumerate(rates.knobs)}
@@ -88,13 +95,22 @@ class Harness:
             if in_compiled_code():
                 self._compiled_layers.add(layer)
 
+        def note_loss(loss: Tensor) -> Tensor:
+            self.classifies |= self.calls.has_cross_entropy or is_of_classes(loss)
+            return loss
+
         with ExitStack() as watch:
             for layer in self._model.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     watch.enter_context(layer.register_forward_pre_hook(note_compiled))
             with rates.held_at(marks), self.calls.recording(set(marks.values())):
-                run_step()
+                run_step(note_loss)
         self.proved = {rates.knobs[name] for name, mark in marks.items() if mark in self.calls.felt_rates}
+        called = [*rates.knobs.values(), *self.calls.knobs()]
+        for knob in called:
+            knob.call = call = self.calls.dropouts.get(marks.get(knob.name, knob.name))
+            if call and knob.scale.bend != 1:  # Attention weights are no feature map.
+                knob.call = call._replace(units=math.inf)
 
         augments = layers_of(self._model, Augment)
         placed = [
@@ -103,10 +119,9 @@ class Harness:
             for knob in _augment_knobs(augment, f"@{path}" if len(augments) > 1 else "")
         ]
         embeddings = layers_of(self._model, (nn.Embedding, nn.EmbeddingBag)).values()
-        sparse = [layer.weight for layer in embeddings if layer.sparse and layer.weight.requires_grad]
-        decays, skipped = self.decay.find(steps, sparse)
+        decays, skipped = self.decay.find(steps, embeddings)
         self.skipped |= skipped | self.calls.skipped
-        self.found = self._settable([*rates.knobs.values(), *self.calls.knobs(), *decays, *placed])
+        self.found = self._settable([*called, *decays, *placed])
 
     def add_regularisers(self, names: Collection[str], *, as_published: bool = False) -> None:
         """They start at 0 unless `as_published`, which holds only beside a cross-entropy."""

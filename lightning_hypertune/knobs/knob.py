@@ -4,7 +4,7 @@ import re
 from collections.abc import MutableMapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,13 @@ _AUGMENT_BRANCHES = {
     **dict.fromkeys(("cutout", "cutout_size", "cutout_holes"), "augment/occlusion"),
     "noise": "augment/noise",
 }
+
+
+class DropoutCall(NamedTuple):
+    """Where a training step first uses a rate, and the fewest units that it drops from."""
+
+    place: int
+    units: float
 
 
 class Knob:
@@ -64,6 +71,7 @@ class Knob:
         self.in_dataset = in_dataset
         # The layer that reads the value in its forward pass, where that is known.
         self.layer: nn.Module | None = None
+        self.call: DropoutCall | None = None
         self._last_set = start
         problems = self._problems()
         if scale not in ("linear", "log"):
@@ -72,6 +80,8 @@ class Knob:
         # Set for an optimizer's weight decay, which is taken not to stall a model up to the larger of
         # a value and a share of the highest.
         self.spared: tuple[float, float] | None = None
+        # Set for Adam's decay of an embedding, which takes the rows that a batch does not use to 0.
+        self.wipes_rows = False
         self._unbounded: Scale | None = None
 
     def bound(self, scale: Scale) -> None:

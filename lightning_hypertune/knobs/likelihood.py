@@ -1,6 +1,7 @@
 """What a model's calls of `F.cross_entropy` show of its fit, where the hypergradient is blind."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,20 @@ _USUAL_NATS = 0.4
 _NEAR_CHANCE, _NO_GAP = 0.95, 0.02
 # Of more logits than this, every nth position is read.
 _MOST_LOGITS = 2**20
+_OF_CLASSES = re.compile("LogSoftmax|LogSigmoid|Logsumexp|NllLoss|CrossEntropy|CtcLoss")
+
+
+def is_of_classes(loss: Tensor) -> bool:
+    """Whether a log-probability of classes went into the loss, by whichever of torch's functions."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if _OF_CLASSES.search(node.name()):
+            return True
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 @torch.no_grad()

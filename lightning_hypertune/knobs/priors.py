@@ -29,6 +29,7 @@ _HIGHEST_LIFT = 0.85
 _LIFTED_DROPOUT, _LIFTED_AUGMENTATION, _SPENT = 0.5, 0.25, 0.75
 _SPEND, _BRAKE = 1.5, 2.0
 _CALIBRATION = 3.0
+_SPARE_ROWS = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,15 @@ class Signs:
 
 
 class Priors:
-    """`knobs` has one knob for each position."""
+    """`knobs` and `paces` have one entry for each position."""
 
-    def __init__(self, knobs: Sequence[Knob]) -> None:
-        self._knobs = knobs
+    def __init__(self, knobs: Sequence[Knob], paces: Vector) -> None:
+        self._knobs, self.paces = knobs, paces
         families = np.array([knob.family for knob in knobs], dtype=str)
         self._dropout, self._augment = families == "dropout", families == "augment"
         self._smoothing = families == "label_smoothing"
         self._decay = np.array([knob.harmless is not None for knob in knobs], dtype=bool)
+        self._wipes_rows = np.array([knob.wipes_rows for knob in knobs], dtype=bool)
         self._regularising = self._dropout | self._augment | self._decay | self._smoothing
 
     def calibrated(self, signs: Signs) -> NDArray[np.bool_]:
@@ -70,7 +72,8 @@ class Priors:
     def safe_start(self, here: Vector) -> Vector:
         """The positions to spend the warm-up at."""
         # No decay is harmless under Adam: the least wipes out the weights that a batch does not use.
-        safe = [k.scale.position(k.usual.value(0.0 if k.harmless == 0 else _SAFE)) for k in self._knobs]
+        shares = _SAFE * np.minimum(self.paces, 1) * [knob.harmless != 0 for knob in self._knobs]
+        safe = [k.scale.position(k.usual.value(share)) for k, share in zip(self._knobs, shares, strict=True)]
         # Strengths near the top, such as mixup=1, are common choices in an author's own `Augment`.
         authored = self._augment & np.array([knob.start is None for knob in self._knobs], dtype=bool)
         return np.where(self._regularising & ~authored & (self._above(here, _RUINOUS) > 0), safe, here)
@@ -79,16 +82,22 @@ class Priors:
         """The highest positions. A model at chance has nothing to regularise, and would be kept there."""
         return np.where(self._regularising & signs.at_chance, reached, 1.0)
 
+    def strides(self) -> Vector:
+        """The paces, except that a slow dropout at a high rate is not slow to leave it."""
+        return np.maximum(self.paces, np.minimum(self._shares() / _MODERATE, 1))
+
     def on_decay(self, here: Vector, signs: Signs) -> Vector:
         """The part of `pull` that does not wait for a hypergradient, since decay wipes out weights."""
         return self._decay_at_risk(signs) * self._stalling(here)
 
-    def pull(self, here: Vector, signs: Signs) -> Vector:
+    def pull(self, here: Vector, start: Vector, signs: Signs) -> Vector:
         unstalled = self._dropout * signs.learning / 2 + self._augment * signs.far_apart
         at_risk = (self._dropout | self._augment) * (1 - unstalled) + self._decay_at_risk(signs)
         pull = at_risk * self._stalling(here)
+        if signs.slack is not None:
+            pull += _SPARE_ROWS * (1 - signs.learning) * (self._wipes_rows & (here > start))
 
-        shares = np.array([knob.usual.position(knob.get()) for knob in self._knobs])
+        shares = self._shares() / self.paces
         pull -= self._augment * _lift(shares, _LIFT * signs.memorising, _LIFTED_AUGMENTATION)
         if signs.slack is None:
             pull -= self._dropout * _lift(shares, _LIFT * signs.memorising, _LIFTED_DROPOUT)
@@ -96,12 +105,15 @@ class Priors:
             end = _MODERATE + (_SPENT - _MODERATE) * signs.learning
             pull -= (self._dropout + self._augment / 2) * _lift(shares, _SPEND * signs.slack, end)
         else:
-            noise = here * (self._dropout | self._augment)
+            noise = here / self.paces * (self._dropout | self._augment)
             pull -= _BRAKE * signs.slack * noise / max(noise.max(), 1e-9)
 
         if signs.overconfidence is None:
             return pull + self._smoothing * PULL_BACK * self._above(here, _MODERATE_SMOOTHING)
         return pull - self._smoothing * np.clip(_CALIBRATION * signs.overconfidence, -1, 1)
+
+    def _shares(self) -> Vector:
+        return np.array([knob.usual.position(knob.get()) for knob in self._knobs])
 
     def _decay_at_risk(self, signs: Signs) -> Vector:
         # The level of memorising is mere noise in a stalled model, which a gap in nats is not.

@@ -20,12 +20,14 @@ class Stepper:
 
     Knobs of a branch can stand in for each other and would wander apart, so they share most of their
     hypergradient. A knob with little effect has a hypergradient that is mostly noise, so it takes smaller
-    steps, and is pulled back when it rises above its start.
+    steps, and is pulled back when it rises above its start. Each step is scaled by the knob's pace.
     """
 
-    def __init__(self, panel: Panel, *, steadied: bool) -> None:
+    def __init__(self, panel: Panel, paces: Sequence[float] | None = None, *, steadied: bool) -> None:
         branches = panel.branches
-        self._priors = Priors([group[0] for group in panel.groups])
+        self._priors = Priors(
+            [group[0] for group in panel.groups], np.ones(len(branches)) if paces is None else np.array(paces)
+        )
         same = np.equal.outer(branches, branches).astype(float)
         self._steadied = steadied
         # A branch's hypergradient is the sum over its knobs: the slope of moving them together.
@@ -52,14 +54,19 @@ class Stepper:
         power, pull = self._power, np.zeros_like(here)
         if self._steadied:
             weakness = (1 - np.sqrt(power / (power.max() + 1e-300))) * ~calibrated
-            pull = PULL_BACK * weakness * np.maximum(here - self._start, 0) + self._priors.pull(here, signs)
+            pull = PULL_BACK * weakness * np.maximum(here - self._start, 0)
+            pull += self._priors.pull(here, self._start, signs)
             power = power + _COMMON_POWER * (power.max() - power)
         ceiling = self._priors.ceiling(np.maximum(here, self._start), signs)
-        return np.clip(here - lr * (slope / (np.sqrt(power) + 1e-300) + pull), 0, ceiling).tolist()
+        step = lr * self._priors.strides() * (slope / (np.sqrt(power) + 1e-300) + pull)
+        return np.clip(here - step, 0, ceiling).tolist()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start.tolist(), "power": self._power.tolist(), "count": self._count}
+        vectors = {"start": self._start, "power": self._power, "paces": self._priors.paces}
+        return {name: vector.tolist() for name, vector in vectors.items()} | {"count": self._count}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._start, self._power = np.array(state["start"]), np.array(state["power"])
         self._count = state["count"]
+        # A run that began without paces goes on without them.
+        self._priors.paces = np.array(state.get("paces", np.ones_like(self._start)))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_hypertune import Knob, STNCallback
+from lightning_hypertune.knobs.decay import WeightDecay
 from lightning_hypertune.knobs.likelihood import Strain, read_logits
 from lightning_hypertune.knobs.memorising import Memorising
 from lightning_hypertune.knobs.panel import Panel
@@ -211,3 +212,23 @@ def test_noise_in_a_stalled_models_losses_does_not_free_its_decay():
 
     assert moved(Signs(memorising=1.0, slack=1.0, gap=0.0)) < -0.3
     assert moved(Signs(memorising=1.0, slack=1.0, gap=0.5)) == moved(Signs(memorising=1.0)) == 0
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "has_rows", "gap", "is_held"),
+    [
+        (torch.optim.Adam, True, 0.0, True),
+        (torch.optim.Adam, True, 0.2, False),
+        (torch.optim.Adam, False, 0.0, False),
+        (torch.optim.AdamW, True, 0.0, False),
+    ],
+)
+def test_adams_decay_of_an_embedding_waits_for_a_gap(optimizer, has_rows, gap, is_held):
+    layer = nn.Embedding(4, 4)
+    decay = WeightDecay(optimizer(layer.parameters(), weight_decay=1e-5))
+    (knob,), _ = decay.find(1000, [layer] * has_rows)
+    panel = Panel([[knob]])
+    start, stepper = panel.positions[0], Stepper(panel, steadied=True)
+    for _ in range(20):
+        panel.move(stepper.step(panel.positions, [-1.0], 0.01, Signs(slack=0.0, gap=gap)))
+    assert panel.positions[0] - start == pytest.approx(0 if is_held else 0.2, abs=0.011)
