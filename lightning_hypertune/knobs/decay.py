@@ -102,7 +102,9 @@ class WeightDecay:
             return [], {"weight_decay": f"{type(self.optimizer).__name__} {fault} weight_decay option"}
         groups = dict(enumerate(self.optimizer.param_groups))
         training = {i: g for i, g in groups.items() if any(p.requires_grad for p in g["params"])}
-        is_sparse = {id(layer.weight): layer.sparse for layer in embeddings if layer.weight.requires_grad}
+        is_sparse = {
+            id(p): layer.sparse for layer in embeddings for p in layer.parameters() if p.requires_grad
+        }
         barred = [i for i, g in training.items() if any(is_sparse.get(id(p)) for p in g["params"])]
         # An author who decays some groups has chosen to spare the rest. One who decays none has not chosen.
         tuned = (

@@ -96,7 +96,7 @@ class Harness:
                 self._compiled_layers.add(layer)
 
         def note_loss(loss: Tensor) -> Tensor:
-            self.classifies |= self.calls.has_cross_entropy or is_of_classes(loss)
+            self.classifies |= is_of_classes(loss)
             return loss
 
         with ExitStack() as watch:
@@ -105,6 +105,7 @@ class Harness:
                     watch.enter_context(layer.register_forward_pre_hook(note_compiled))
             with rates.held_at(marks), self.calls.recording(set(marks.values())):
                 run_step(note_loss)
+        self.classifies |= self.calls.has_cross_entropy
         self.proved = {rates.knobs[name] for name, mark in marks.items() if mark in self.calls.felt_rates}
         called = [*rates.knobs.values(), *self.calls.knobs()]
         for knob in called:

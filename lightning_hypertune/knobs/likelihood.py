@@ -20,20 +20,19 @@ _USUAL_NATS = 0.4
 _NEAR_CHANCE, _NO_GAP = 0.95, 0.02
 # Of more logits than this, every nth position is read.
 _MOST_LOGITS = 2**20
-_OF_CLASSES = re.compile("LogSoftmax|LogSigmoid|Logsumexp|NllLoss|CrossEntropy|CtcLoss")
+_OF_CLASSES = re.compile("LogSoftmax|LogSigmoid|Logsumexp|NllLoss|CrossEntropy|CtcLoss|MarginLoss")
 
 
 def is_of_classes(loss: Tensor) -> bool:
-    """Whether a log-probability of classes went into the loss, by whichever of torch's functions."""
+    """Whether a log-probability or a margin of classes went into the loss, judged by its autograd graph."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        if _OF_CLASSES.search(node.name()):
-            return True
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    names = {node.name() for node in seen}
+    by_hand = "LogBackward0" in names and bool(names & {"SoftmaxBackward0", "SigmoidBackward0"})
+    return by_hand or any(map(_OF_CLASSES.search, names))
 
 
 @torch.no_grad()

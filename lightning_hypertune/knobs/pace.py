@@ -20,7 +20,10 @@ def units_of(function: str, shape: Sequence[int]) -> float:
     if len(shape) < 2:
         return math.inf
     if function in ("dropout", "alpha_dropout"):
-        return _WINDOW * shape[1] if len(shape) > 3 else math.prod(shape[1:])
+        if len(shape) < 4:
+            return math.prod(shape[1:])
+        has_channels_last = shape[1] == shape[2] != shape[-1]
+        return _WINDOW * shape[-1 if has_channels_last else 1]
     return shape[1] if len(shape) > 2 else math.inf
 
 

@@ -83,7 +83,7 @@ class Priors:
         return np.where(self._regularising & signs.at_chance, reached, 1.0)
 
     def strides(self) -> Vector:
-        """The paces, except that a slow dropout at a high rate is not slow to leave it."""
+        """The paces, except that a slow dropout speeds up with its rate, so it can reach or leave any."""
         return np.maximum(self.paces, np.minimum(self._shares() / _MODERATE, 1))
 
     def on_decay(self, here: Vector, signs: Signs) -> Vector:
@@ -105,7 +105,7 @@ class Priors:
             end = _MODERATE + (_SPENT - _MODERATE) * signs.learning
             pull -= (self._dropout + self._augment / 2) * _lift(shares, _SPEND * signs.slack, end)
         else:
-            noise = here / self.paces * (self._dropout | self._augment)
+            noise = here / self.strides() * (self._dropout | self._augment)
             pull -= _BRAKE * signs.slack * noise / max(noise.max(), 1e-9)
 
         if signs.overconfidence is None:

@@ -13,6 +13,7 @@ from torch import nn
 
 from lightning_hypertune import Knob, STNCallback
 from lightning_hypertune.knobs.likelihood import is_of_classes
+from lightning_hypertune.knobs.pace import units_of
 from lightning_hypertune.knobs.panel import Panel
 from lightning_hypertune.knobs.priors import Signs
 from lightning_hypertune.knobs.stepper import Stepper
@@ -119,6 +120,30 @@ def test_a_slow_dropout_leaves_a_high_rate_as_fast_as_any():
     assert slow == pytest.approx(usual) and slow < panel.positions[0]
 
 
+def test_a_slow_dropout_does_not_take_the_brake_off_the_others():
+    panel = two_dropouts(0.1, 0.3)
+    stepper = Stepper(panel, [1 / 128, 1.0], steadied=True)
+    stepped = stepper.step(panel.positions, [-1.0, -1.0], 0.02, Signs(slack=-1.0, gap=0.3))
+    assert stepped[0] < panel.positions[0] and stepped[1] <= panel.positions[1] - 0.02
+
+
+@pytest.mark.parametrize("shape", [(4, 96, 7, 7), (4, 7, 7, 96), (4, 96, 8, 16), (4, 1, 1, 96)])
+def test_channels_may_come_first_or_last(shape):
+    assert units_of("dropout", shape) == 9 * 96
+
+
+def test_a_backward_pass_by_hand_is_a_classifier_too():
+    class Manual(small.Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.loss(batch).backward()
+            self.optimizers().step()
+
+    assert paces_of(lambda: Manual(dense(256, 256))) == pytest.approx([8 / 128, 1, LAST])
+
+
 def test_a_resumed_run_keeps_its_paces(tmp_path):
     saver = ModelCheckpoint(tmp_path, "saved")
     options = {"enable_checkpointing": True, "max_epochs": 2}
@@ -140,6 +165,10 @@ LABELS, TARGETS = torch.tensor([0, 1]), torch.eye(2)
         (lambda z: -(z.log_softmax(1) * TARGETS).sum() + z.square().sum(), True),
         (lambda z: F.binary_cross_entropy_with_logits(z, TARGETS), True),
         (lambda z: F.binary_cross_entropy(z.sigmoid(), TARGETS), True),
+        (lambda z: -((z.softmax(1) + 1e-8).log() * TARGETS).sum(), True),
+        (lambda z: F.multi_margin_loss(z, LABELS), True),
+        (lambda z: F.soft_margin_loss(z, 2 * TARGETS - 1), True),
+        (lambda z: F.gaussian_nll_loss(z, TARGETS, z.exp()), False),
         (lambda z: F.mse_loss(z, TARGETS), False),
         (lambda z: F.huber_loss(z.softmax(1) @ z.sigmoid(), TARGETS), False),
     ],

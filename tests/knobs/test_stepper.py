@@ -232,3 +232,10 @@ def test_adams_decay_of_an_embedding_waits_for_a_gap(optimizer, has_rows, gap, i
     for _ in range(20):
         panel.move(stepper.step(panel.positions, [-1.0], 0.01, Signs(slack=0.0, gap=gap)))
     assert panel.positions[0] - start == pytest.approx(0 if is_held else 0.2, abs=0.011)
+
+
+def test_an_embedding_is_found_without_computing_its_weight():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Embedding(10, 16))
+    before = [buffer.clone() for buffer in layer.buffers()]
+    (knob,), _ = WeightDecay(torch.optim.Adam(layer.parameters())).find(1000, [layer])
+    assert knob.wipes_rows and all(map(torch.equal, before, layer.buffers(), strict=True))
