@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .dropout import HIGHEST_RATE, for_attention
+from .dropout import DROPOUT_LAYERS, HIGHEST_RATE, for_attention
 from .knob import DropoutCall, Knob, Setting
 from .likelihood import read_logits
 from .pace import units_of
@@ -223,6 +223,8 @@ class FunctionalCalls:
         if self._recording and rate in self._rates_of_attributes:
             self._note_call(rate, units)
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
+            if self._recording:
+                self._note_stray(caller.f_locals.get("self"))
             return rate
         layer = caller.f_locals.get("self")
         if id(layer) not in self._paths:
@@ -241,6 +243,12 @@ class FunctionalCalls:
             self._note_call(site.name, units)
         # A caller that passes another rate than it did at first follows a schedule of its own.
         return site.rate.value if site is not None and rate == site.authored else rate
+
+    def _note_stray(self, layer: object) -> None:
+        if isinstance(layer, DROPOUT_LAYERS) and id(layer) not in self._paths:
+            self.skipped[f"dropout/{type(layer).__name__}({layer.p:g})"] = (
+                "the layer is not part of the model before the step; assign it to an attribute in __init__"
+            )
 
     def _note_call(self, key: float | str, units: float) -> None:
         first = self.dropouts.get(key, DropoutCall(len(self.dropouts), units))

@@ -267,3 +267,16 @@ def test_an_optimizer_may_be_annotated_with_names_that_only_a_type_checker_impor
 
     small.fit(tuner := STNCallback(), model=lambda: small.Net(optimizer=Annotated))
     assert tuner.values["weight_decay"] != 0.1
+
+
+@pytest.mark.parametrize("where", ["each pass", "first pass", "list"])
+def test_a_dropout_layer_outside_the_model_is_listed_as_skipped(where):
+    class Stray(nn.Linear):
+        def forward(self, inputs):
+            if not hasattr(self, "kept"):
+                self.kept = [nn.Dropout(0.2)] if where == "list" else nn.ModuleList([nn.Dropout(0.2)])
+            return super().forward((nn.Dropout(0.2) if where == "each pass" else self.kept[0])(inputs))
+
+    small.fit(tuner := STNCallback(), model=lambda: small.Net(Stray(8, 3)))
+    assert "in __init__" in tuner.skipped["dropout/Dropout(0.2)"]
+    assert not any(name.startswith("dropout") for name in tuner.values)
