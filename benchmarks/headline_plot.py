@@ -22,7 +22,7 @@ _POINTS = {
 
 
 def plot(runs: Runs, costs: Costs, path: Path) -> None:
-    """A tuner that was not timed is left out."""
+    """A tuner that was not timed is a level line."""
     across = min(4, len(runs))
     down = math.ceil(len(runs) / across)
     figure = Figure((4 * across, 2.7 * down + 0.6), dpi=100, layout="constrained")
@@ -41,6 +41,8 @@ def plot(runs: Runs, costs: Costs, path: Path) -> None:
             if name in contenders and ratios:
                 point, size = (median(ratios), loss(contenders[name])), 14 if name == "tuned" else 6
                 (legend[label],) = axes.plot(*point, marker, color=colour, markersize=size)
+            elif name in contenders:
+                legend[f"{label}, not timed"] = axes.axhline(loss(contenders[name]), color=colour, ls=":")
         axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
         axes.grid(alpha=0.3)
         axes.set(xlabel="compute, in plain runs", ylabel="test loss")

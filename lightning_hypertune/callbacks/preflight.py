@@ -25,6 +25,7 @@ from .ranks import RankFault
 from .round import Round, Sources
 
 _NO_DATA = "pass a validation loader to fit(), or give the callback holdout=0.1 or val_loader=..."
+_STRAY = "the layer is not part of the model before the step; assign it to an attribute in __init__"
 
 
 @dataclass
@@ -104,6 +105,11 @@ class Preflight:
             )
         # A user's own knob replaces the one found on the same attribute, or under the same name.
         taken = {key for knob in options.own_knobs for key in (knob.name, (id(knob.target), knob.attribute))}
+        self._findings.skipped |= {
+            f"dropout/{type(layer).__name__}({layer.p:g})": _STRAY
+            for layer in harness.calls.strays
+            if (id(layer), "p") not in taken
+        }
         found = [
             k
             for k in harness.found

@@ -104,6 +104,8 @@ class FunctionalCalls:
         self._sites: dict[tuple[int, CodeType, int], _Site] = {}
         self._smoothing: Smoothing | None = None
         self.skipped: dict[str, str] = {}
+        # The dropout layers that the recorded step used, though the model did not hold them before it.
+        self.strays: list[Any] = []
         self._recording = False
         self._sums: Tensor | None = None
         # Whether the latest `reading` read anything.
@@ -223,7 +225,7 @@ class FunctionalCalls:
         if self._recording and rate in self._rates_of_attributes:
             self._note_call(rate, units)
         if caller.f_globals.get("__name__", "").startswith("torch.nn."):
-            if self._recording:
+            if self._recording and rate not in self._rates_of_attributes:
                 self._note_stray(caller.f_locals.get("self"))
             return rate
         layer = caller.f_locals.get("self")
@@ -245,10 +247,8 @@ class FunctionalCalls:
         return site.rate.value if site is not None and rate == site.authored else rate
 
     def _note_stray(self, layer: object) -> None:
-        if isinstance(layer, DROPOUT_LAYERS) and id(layer) not in self._paths:
-            self.skipped[f"dropout/{type(layer).__name__}({layer.p:g})"] = (
-                "the layer is not part of the model before the step; assign it to an attribute in __init__"
-            )
+        if isinstance(layer, DROPOUT_LAYERS) and layer.training and id(layer) not in self._paths:
+            self.strays.append(layer)
 
     def _note_call(self, key: float | str, units: float) -> None:
         first = self.dropouts.get(key, DropoutCall(len(self.dropouts), units))

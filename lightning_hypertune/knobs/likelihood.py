@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 _MIX = 0.2
 # The cost is taken on one batch twice, so it is less noisy, and it must keep up with the knobs.
@@ -21,18 +23,28 @@ _NEAR_CHANCE, _NO_GAP = 0.95, 0.02
 # Of more logits than this, every nth position is read.
 _MOST_LOGITS = 2**20
 _OF_CLASSES = re.compile("LogSoftmax|LogSigmoid|Logsumexp|NllLoss|CrossEntropy|CtcLoss|MarginLoss")
+_KEEPS_A_PROBABILITY = re.compile(
+    "(Log|Add|Rsub|Clamp(Min)?|Gather|Index|Select|View|Squeeze|Unsqueeze|ToCopy)Backward"
+)
+
+
+def _behind(roots: Iterable[Node | None], passes: Callable[[Node], object] = bool) -> set[Node]:
+    """The nodes of an autograd graph that lead to `roots` through those that `passes` accepts."""
+    seen, waiting = set(), list(roots)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions if passes(node)]
+    return seen
 
 
 def is_of_classes(loss: Tensor) -> bool:
     """Whether a log-probability or a margin of classes went into the loss, judged by its autograd graph."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    names = {node.name() for node in seen}
-    by_hand = "LogBackward0" in names and bool(names & {"SoftmaxBackward0", "SigmoidBackward0"})
-    return by_hand or any(map(_OF_CLASSES.search, names))
+    nodes = _behind([loss.grad_fn])
+    logarithms = (node for node in nodes if node.name() == "LogBackward0")
+    logged = _behind(logarithms, lambda node: _KEEPS_A_PROBABILITY.match(node.name()))
+    by_hand = any(node.name() in ("SoftmaxBackward0", "SigmoidBackward0") for node in logged)
+    return by_hand or any(_OF_CLASSES.search(node.name()) for node in nodes)
 
 
 @torch.no_grad()

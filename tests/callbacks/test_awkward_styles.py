@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, random_split
 
-from lightning_hypertune import SetupError, STNCallback
+from lightning_hypertune import Knob, SetupError, STNCallback
 
 
 class SwapsInAverages(small.Net):
@@ -280,3 +280,21 @@ def test_a_dropout_layer_outside_the_model_is_listed_as_skipped(where):
     small.fit(tuner := STNCallback(), model=lambda: small.Net(Stray(8, 3)))
     assert "in __init__" in tuner.skipped["dropout/Dropout(0.2)"]
     assert not any(name.startswith("dropout") for name in tuner.values)
+
+
+@pytest.mark.parametrize("style", ["rate in an attribute", "eval mode", "own knob"])
+def test_an_outside_dropout_layer_that_is_tuned_or_off_is_not_listed(style):
+    outside = nn.Dropout(0.2).train(style != "eval mode")
+
+    class Stray(nn.Linear):
+        def forward(self, inputs):
+            layer = nn.Dropout(self.dropout) if style == "rate in an attribute" else outside
+            return super().forward(layer(inputs) if self.training else inputs)
+
+    net = Stray(8, 3)
+    if style == "rate in an attribute":
+        net.dropout = 0.25
+    own = [Knob(outside, "p", range=(0, 0.9))] * (style == "own knob")
+    small.fit(tuner := STNCallback(["auto", *own]), model=lambda: small.Net(net))
+    assert tuner.skipped == {}
+    assert len(tuner.values) == 2 + (style != "eval mode")
