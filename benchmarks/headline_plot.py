@@ -14,7 +14,6 @@ _POINTS = {
     "untuned": ("untuned", "black", "o"),
     "constant": ("constant dropout", "tab:gray", "s"),
     "ramp": ("blind ramp", "tab:gray", "^"),
-    "stn": ("the papers' STN", "tab:olive", "v"),
     "delta_stn": ("the papers' Delta-STN", "tab:green", "v"),
     "implicit": ("ImplicitCallback()", "tab:purple", "D"),
     "tuned": ("STNCallback()", "tab:red", "*"),
